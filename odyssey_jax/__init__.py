@@ -1,0 +1,1 @@
+"""Closed-loop evaluation of driving planners over long routes, in pure JAX."""

@@ -1,0 +1,30 @@
+"""Parse the command line and run one command.
+
+A command is a module with a `run` function that returns the exit code. It imports what it needs
+inside `run`, so that `--help` loads no JAX.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import tyro
+
+from odyssey_jax.errors import InputError
+
+COMMANDS: dict[str, Callable[..., int]] = {}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit code 0 is success, 1 a sheet that is not final, 2 bad usage or input."""
+    try:
+        return tyro.extras.subcommand_cli_from_dict(
+            COMMANDS,
+            prog="odyssey",
+            description="Closed-loop evaluation of driving planners over long routes.",
+            args=argv,
+        )
+    except (InputError, OSError) as error:
+        print(f"odyssey: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The functional core put together: prepare, reset, step, rollout and score."""

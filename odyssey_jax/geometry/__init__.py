@@ -1,0 +1,1 @@
+"""Plane geometry: NumPy on the host, JAX on the device."""

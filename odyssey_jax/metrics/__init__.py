@@ -1,0 +1,1 @@
+"""RouteDS and the other metrics, as pure functions of one episode."""

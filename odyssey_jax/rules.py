@@ -1,0 +1,175 @@
+"""The constants of the benchmark, with their units.
+
+Floats that are read on the device are pytree leaves, so `vmap` sweeps them and `grad` reaches them.
+Switches, counts and whatever `prepare` consumes are static.
+"""
+
+import hashlib
+import math
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import struct
+
+# The clock and the ego's body define the scene format as well, so they are not options.
+DT = 0.1  # s; the period of the world, the planner and the controller
+WARMUP_TICKS = 15  # the controller follows the log until this tick, and scoring starts on it
+COARSE_STRIDE = 5  # ticks between the poses that route completion sees
+EGO_LENGTH_M = 5.176
+EGO_WIDTH_M = 2.297
+EGO_HEIGHT_M = 1.777
+REAR_AXLE_TO_CENTER_M = 1.461
+
+
+def last_tick(rows: int) -> int:
+    """The time limit of a log with this many rows: tick 1995 for 1000."""
+    return COARSE_STRIDE * ((2 * rows - 1) // COARSE_STRIDE)
+
+
+def _static(default: Any) -> Any:
+    return struct.field(pytree_node=False, default=default)
+
+
+class VehicleRules(struct.PyTreeNode, kw_only=True):
+    """The kinematic bicycle."""
+
+    wheelbase_m: float = 3.089
+    max_steer_rad: float = math.pi / 3
+    accel_lag_s: float = 0.2
+    steer_lag_s: float = 0.05
+    # Odyssey feeds the speed's magnitude to bicycle and LQR, so its car cannot reverse. nuPlan does not.
+    unsigned_speed: bool = _static(True)
+
+
+class ControllerRules(struct.PyTreeNode, kw_only=True):
+    """The LQR tracker. Its costs are relative to an input cost of 1."""
+
+    speed_cost: float = 10.0
+    offset_cost: float = 1.0
+    heading_cost: float = 10.0
+    curvature_rate_penalty: float = 1e-2
+    stopping_speed_mps: float = 0.2
+    stopping_gain_hz: float = 0.5
+    jerk_penalty: float = _static(1e-4)  # static, because the speed fit is a constant matrix
+    horizon_ticks: int = _static(10)
+    drop_last_pose: bool = _static(True)  # Odyssey does, nuPlan does not
+
+
+class SectionRules(struct.PyTreeNode, kw_only=True):
+    """How the drive is cut into sections, each with a clock that starts when the ego comes near."""
+
+    enabled: bool = _static(True)  # False is plain playback: one clock for everything
+    connector_margin_m: float = _static(5.0)
+    min_length_m: float = _static(50.0)
+    lead_m: float = _static(15.0)
+
+
+class GateRules(struct.PyTreeNode, kw_only=True):
+    """The ego gate drops an actor that would spawn on the ego or right in front of it."""
+
+    overlap_m2: float = 0.01
+    ahead_m: float = 5.0
+    aside_m: float = 0.5
+
+
+class EndRules(struct.PyTreeNode, kw_only=True):
+    """When an episode ends."""
+
+    deviation_m: float = _static(30.0)  # static, because it decides how much map `prepare` keeps
+    arrival_progress: float = 0.99
+    arrival_m: float = 10.0
+    fallback_arrival_m: float = 5.0  # where the log stands in for a route that does not fit it
+
+
+class MatcherRules(struct.PyTreeNode, kw_only=True):
+    """The hidden Markov model that matches the driven path to the SD graph."""
+
+    sigma_m: float = 8.0
+    heading_weight: float = 8.0
+    beta_m: float = 6.0
+    forgiven_m: float = 8.5  # this much off-route road is forgiven at either end of the path
+
+
+class CollisionRules(struct.PyTreeNode, kw_only=True):
+    """Who is at fault, and when a second contact with one actor is a new collision."""
+
+    stopped_mps: float = 0.05
+    behind_rad: float = math.radians(150)
+    break_m: float = 0.3
+    repeat_m: float = 5.0
+    repeat_s: float = 5.0
+    repeat_moved_m: float = 0.3
+
+
+class PenaltyRules(struct.PyTreeNode, kw_only=True):
+    """The factor by which each infraction multiplies RouteDS."""
+
+    pedestrian_collision: float = 0.5
+    vehicle_collision: float = 0.6  # bicycles too
+    red_light: float = 0.7
+    wrong_lane: float = 0.7
+    late_lane_change: float = 0.9
+    lane_change_m: float = _static(10.0)  # nearer to the stop line is late; the log is judged by it too
+
+
+class ComfortRules(struct.PyTreeNode, kw_only=True):
+    """Limits on the filtered motion. Reaching one is a violation."""
+
+    min_lon_accel_mps2: float = -4.05
+    max_lon_accel_mps2: float = 2.40
+    lat_accel_mps2: float = 4.89
+    lon_jerk_mps3: float = 4.13
+    jerk_mps3: float = 8.37
+    yaw_rate_radps: float = 0.95
+    yaw_accel_radps2: float = 1.93
+
+
+class Rules(struct.PyTreeNode, kw_only=True):
+    """Every rule of the benchmark, as a frozen pytree.
+
+    >>> rules = Rules.official()
+    >>> rules.name
+    'official'
+    >>> rules.replace(penalty=rules.penalty.replace(red_light=0.5)).name.startswith("custom-")
+    True
+    """
+
+    vehicle: VehicleRules = VehicleRules()
+    controller: ControllerRules = ControllerRules()
+    sections: SectionRules = SectionRules()
+    gate: GateRules = GateRules()
+    end: EndRules = EndRules()
+    matcher: MatcherRules = MatcherRules()
+    collision: CollisionRules = CollisionRules()
+    penalty: PenaltyRules = PenaltyRules()
+    comfort: ComfortRules = ComfortRules()
+
+    @classmethod
+    def official(cls) -> Self:
+        """The rules of the official release."""
+        return cls()
+
+    @property
+    def name(self) -> str:
+        """The preset that these rules equal, or `custom-` and a hash of their values."""
+        digest = self._digest()
+        return next(
+            (name for name, make in PRESETS.items() if make()._digest() == digest), f"custom-{digest}"
+        )
+
+    @property
+    def prepared(self) -> tuple[tuple[str, Any], ...]:
+        """The values that `prepare` builds into a World, by name."""
+        return (
+            *((f"sections.{name}", value) for name, value in vars(self.sections).items()),
+            ("end.deviation_m", self.end.deviation_m),
+            ("penalty.lane_change_m", self.penalty.lane_change_m),
+        )
+
+    def _digest(self) -> str:
+        values = jax.tree.map(lambda leaf: np.float32(leaf).tolist(), self)
+        return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
+
+
+PRESETS = {"official": Rules.official}

@@ -1,0 +1,1 @@
+"""Running many episodes and collecting their results."""

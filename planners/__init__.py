@@ -1,0 +1,1 @@
+"""Reference planners. The simulator finds them through entry points."""
