@@ -1,0 +1,187 @@
+"""The scene file: a zip of JSON labels and packed arrays, lossless and without pickles."""
+
+import hashlib
+import io
+import json
+import os
+import re
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.scene.flat import flatten, unflatten
+from odyssey_jax.scene.packing import Packing, pack, unpack
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.scene.validation import MAX_POINTS, validate
+
+SUFFIX = ".scene.npz"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 512 * 2**20  # on disk, and again when unpacked
+
+_HEADER = "scene.json"
+_MAX_STEM = 160  # characters; with a digest and the suffix, well inside every file system's 255
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
+# What zipfile, json, NumPy and shapely raise on bytes that are not what the header promised.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    MemoryError,
+    OSError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
+
+PathLike = str | os.PathLike[str]
+
+
+def save_scene(scene: Scene, path: PathLike) -> None:
+    """Validate and write a scene. The file appears whole or not at all, and equal scenes give equal bytes."""
+    validate(scene)
+    labels, arrays = flatten(scene)
+    members, layout = {}, {}
+    for name, array in arrays.items():
+        packed = [pack(column) for column in np.atleast_2d(array.T)]
+        layout[name] = [packing for _, packing in packed]
+        for index, (planes, _) in enumerate(packed):
+            stream = io.BytesIO()
+            np.save(stream, planes, allow_pickle=False)
+            members[f"{name}.{index}.npy"] = stream.getvalue()
+    header = _json({"format_version": FORMAT_VERSION, "arrays": layout, "scene": labels})
+
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with zipfile.ZipFile(draft, "x") as archive:
+            for name, content in {_HEADER: header, **members}.items():
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)  # dated 1980
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load_scene(path: PathLike) -> Scene:
+    """Read and validate a scene file. Anything wrong with it is an InputError that names the file."""
+    path = Path(path)
+    try:
+        check_file(path, max_bytes=MAX_FILE_BYTES)
+        with zipfile.ZipFile(path) as archive:
+            scene = _read(archive)
+        validate(scene)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except _DAMAGE as error:
+        raise InputError(f"{path}: truncated, damaged or not a scene file ({error})") from error
+    return scene
+
+
+def scene_hash(scene: Scene) -> str:
+    """A SHA-256 of everything in the scene, which saving and loading leave unchanged."""
+    labels, arrays = flatten(scene)
+    digest = hashlib.sha256(_json([labels, {name: array.shape for name, array in arrays.items()}]))
+    for array in arrays.values():
+        digest.update(array.ravel().data)
+    return digest.hexdigest()
+
+
+def file_name(scene_name: str) -> str:
+    """A file name that is safe everywhere and differs for different scenes, even where case is ignored.
+
+    >>> file_name("scene-0061")
+    'scene-0061.scene.npz'
+    >>> file_name("../a b")[:4]
+    'a_b~'
+    """
+    stem = re.sub(r"[^A-Za-z0-9._-]+", "_", scene_name).lstrip("._-")[:_MAX_STEM]
+    if _WINDOWS_DEVICE.match(stem.lower()):
+        stem = f"_{stem}"
+    if not stem or stem.lower() != scene_name:
+        stem += "~" + hashlib.sha256(scene_name.encode(errors="surrogatepass")).hexdigest()[:12]
+    return stem + SUFFIX
+
+
+def scene_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    """The scene files among files and folders: in the order given, sorted within a folder, each once."""
+    found: dict[Path, Path] = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        for file in find_files(Path(path), [f"*{SUFFIX}"]):
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def find_files(path: Path, patterns: Sequence[str]) -> list[Path]:
+    """The file itself, or the files that match in a folder at any depth, sorted. Hidden ones are skipped."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if not path.is_dir():
+        return [path]
+    files, seen = [], set()
+    for folder, children, names in os.walk(path, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:  # a link back to a folder already searched
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        visible = (Path(folder, name) for name in names if not name.startswith("."))
+        files += [file for file in visible if any(map(file.match, patterns))]
+    if not files:
+        raise InputError(f"{path}: this folder has no {' or '.join(patterns)} files")
+    return sorted(files)
+
+
+def check_file(path: Path, *, max_bytes: int) -> None:
+    """Refuse a file that is missing, empty, too large or a Git LFS pointer. The caller names the file."""
+    if not path.is_file():
+        raise InputError("not a regular file" if path.exists() else "no such file")
+    size = path.stat().st_size
+    if size == 0:
+        raise InputError("the file is empty")
+    if size > max_bytes:
+        raise InputError(f"the file has {size / 2**20:.0f} MiB; the limit is {max_bytes / 2**20:.0f} MiB")
+    with path.open("rb") as stream:
+        if stream.read(64).startswith(b"version https://git-lfs"):
+            raise InputError("this is a Git LFS pointer, not the data; run `git lfs pull`")
+
+
+def _read(archive: zipfile.ZipFile) -> Scene:
+    size = sum(member.file_size for member in archive.infolist())
+    if size > MAX_FILE_BYTES:
+        raise InputError(f"it unpacks to {size / 2**20:.0f} MiB; the limit is {MAX_FILE_BYTES // 2**20} MiB")
+    header = json.loads(_member(archive, _HEADER))
+    if header["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"it has scene format {header['format_version']}, and this version reads up to "
+            f"{FORMAT_VERSION}; upgrade with `pip install -U odyssey-jax`"
+        )
+    arrays, total = {}, 0
+    for name, packings in header["arrays"].items():
+        columns = []
+        for index, packing in enumerate(packings):
+            planes = np.load(io.BytesIO(_member(archive, f"{name}.{index}.npy")), allow_pickle=False)
+            total += 8 * planes.shape[1]
+            if planes.shape[1] > 3 * MAX_POINTS or total > 2 * MAX_FILE_BYTES:  # rings hold three layers
+                raise InputError(f"{name} is too long; the limit is {MAX_POINTS} points")
+            columns.append(unpack(planes, Packing(*packing)))
+        arrays[name] = columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
+    return unflatten(header["scene"], arrays)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Inflate no more than the directory declares, whatever the stream holds."""
+    with archive.open(name) as stream:
+        return stream.read(archive.getinfo(name).file_size)
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
