@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Integer
-from scipy.ndimage import uniform_filter1d
 
 from odyssey_jax.geometry.polyline import Points, arc_lengths, direction, point_at, without_repeats, wrap
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, SectionRules
@@ -41,14 +40,14 @@ def random_actors(
     """Actors of which about `live` are present on an average tick of the logged drive."""
     crowd = _Crowd(rng, layout, streets, drive, ego)
     shares = (
-        (crowd.parked_car, 0.16),
+        (crowd.parked_car, 0.24),
         (crowd.cone, 0.04),
-        (crowd.slow_car, 0.04),
+        (crowd.slow_car, 0.03),
         (crowd.convoy_car, 0.02),
-        (crowd.crossing_pedestrian, 0.04),
-        (crowd.cyclist, 0.04),
-        (crowd.car, 0.36),
-        (crowd.walking_pedestrian, 0.30),
+        (crowd.crossing_pedestrian, 0.02),
+        (crowd.car, 0.25),
+        (crowd.cyclist, 0.015),
+        (crowd.walking_pedestrian, 0.385),
     )
     wanted = 0.0
     for draw, share in shares:
@@ -79,10 +78,10 @@ class _Crowd:
         self.opening_rows = np.searchsorted(drive.arc, self.boundaries - SectionRules().lead_m)
 
     def parked_car(self) -> _Motion:
-        return self._standing(ActorKind.VEHICLE, KERB_M + 1.3, Control.STATIC)
+        return self._standing(ActorKind.VEHICLE, KERB_M + 1.5, Control.STATIC)
 
     def cone(self) -> _Motion:
-        return self._standing(ActorKind.CONE, KERB_M - 0.2, Control.AUTO)
+        return self._standing(ActorKind.CONE, KERB_M + 0.2, Control.AUTO)
 
     def slow_car(self) -> _Motion:
         """Creeps a few metres along a lane during the whole log."""
@@ -110,9 +109,9 @@ class _Crowd:
         time, halt = self.rows * DT - arrival, arc_lengths(lane.centerline)[-1] - 4.0
         if link.signalled and phase > GREEN_S - 4:
             place = self.rng.integers(4)  # in the queue
-            time -= np.clip(time, 0, CYCLE_S - phase + 2 + place)
-            time = np.pad(time, 20, mode="reflect", reflect_type="odd")
-            time, halt = uniform_filter1d(time, 41)[20:-20], halt - 7.5 * place
+            wait = CYCLE_S - phase + 2 + place
+            time = np.logaddexp(0, time - wait) - np.logaddexp(0, -time)  # eases into and out of the wait
+            halt -= 7.5 * place
         return self._along(ActorKind.VEHICLE, without_repeats(line, tolerance_m=1e-6), halt + speed * time)
 
     def cyclist(self) -> _Motion:
@@ -141,7 +140,6 @@ class _Crowd:
             seen[first : first + self.rng.integers(2, 20)] = False
         if seen.sum() < min(10, len(self.rows)):
             return False
-        velocity = np.gradient(xy, DT, axis=0)[seen]
         rows, xy, heading = rows[seen], xy[seen], heading[seen]
         size = np.array(SIZES_M[motion.kind]) * self.rng.uniform(0.92, 1.08)
         cells = _cells(rows, xy, heading, size[0])
@@ -156,7 +154,7 @@ class _Crowd:
                 rows=rows,
                 xy=xy,
                 heading=wrap(heading),
-                velocity=velocity,
+                velocity=np.gradient(motion.xy, DT, axis=0)[seen],
                 size=np.tile(size, (len(rows), 1)),
                 control=motion.control,
             )
@@ -212,6 +210,6 @@ class _Crowd:
 def _cells(rows: np.ndarray, xy: Points, heading: np.ndarray, length_m: float) -> list[int]:
     """Keys of the cells of space and time that an actor's long axis passes through."""
     sampled = rows % CELL_ROWS == 0
-    reach = np.linspace(-0.5, 0.5, 1 + int(1.2 * length_m))[:, None, None] * length_m
-    x, y = np.moveaxis((xy[sampled] + reach * direction(heading[sampled])) // CELL_M, -1, 0).astype(np.int64)
-    return ((rows[sampled] << 40) + (x << 20) + y).ravel().tolist()
+    reach = np.arange(-int(length_m / 2), int(length_m / 2) + 1)[:, None, None]  # a point every metre
+    cell = ((xy[sampled] + reach * direction(heading[sampled])) // CELL_M).astype(np.int64)
+    return ((rows[sampled] << 40) + (cell[..., 0] << 20) + cell[..., 1]).ravel().tolist()

@@ -78,7 +78,8 @@ def ego_log(drive: Drive) -> EgoLog:
     """The box centre, which swings out ahead of the rear axle as a car's does."""
     axle, heading = drive.pose(drive.arc)
     xy = axle + REAR_AXLE_TO_CENTER_M * direction(heading)
-    return EgoLog(xy=xy, heading=wrap(heading), velocity=np.gradient(xy, DT, axis=0))
+    velocity = np.gradient(xy, DT, axis=0, edge_order=2 if len(xy) > 2 else 1)
+    return EgoLog(xy=xy, heading=wrap(heading), velocity=velocity)
 
 
 def _path(layout: Layout, *, lane: int) -> tuple[Curve, Float[np.ndarray, " junctions"]]:
