@@ -109,6 +109,12 @@ class Replay:
         rows = np.where(self.clocked, clocks.rows[self.log.section[self.tracks]], clocks.tick)
         return np.where(self.parked, np.minimum(rows, self.log.rows - 1), rows)
 
+    def obstacles(self, clocks):
+        """The boxes that reactive traffic stops for. They keep their clock's row, and the log's last one."""
+        rows = np.minimum(self.rows(clocks), self.log.rows - 1)
+        valid = self.log.valid(self.tracks, rows) & ~self.dropped
+        return self.log.boxes(self.tracks[valid], rows[valid])
+
     def step(self, clocks, ego):
         """Move, remove and spawn the actors, and return the boxes on show."""
         rows = self.rows(clocks)

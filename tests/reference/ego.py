@@ -27,6 +27,8 @@ class Ego:
     yaw_rate: float = 0.0
     slip: float = 0.0
 
+    length, width = LENGTH, WIDTH
+
     @cached_property
     def centre(self):
         return self.xy + REAR_TO_CENTRE * unit(self.heading)
@@ -44,6 +46,11 @@ class Ego:
     def velocity(self):
         """Of the centre, in the body frame. The lateral sign is the benchmark's, not a rigid body's."""
         return np.array([self.v, self.slip - REAR_TO_CENTRE * self.yaw_rate])
+
+    @cached_property
+    def speed(self):
+        """As traffic sees it."""
+        return np.hypot(*self.velocity)
 
 
 def logged_poses(log):

@@ -11,6 +11,7 @@ from .actors import Replay
 from .ego import bicycle_step, initial_ego, logged_poses, resample, track
 from .geometry import DT, HANDOFF
 from .observation import CommandView, RouteView
+from .reactive import Fleet
 from .sections import Clocks
 from .span import Referee
 
@@ -33,19 +34,41 @@ class Episode:
     traffic: str = "nr"
 
 
-def run_episode(scene, planner, *, traffic="nr", plan_dt=0.5, reads_route=True):
-    """Drive `scene` with `planner(obs)`, which returns (N, 3) poses in the rear-axle frame."""
-    if traffic != "nr":
-        raise ValueError(f"traffic must be 'nr', not {traffic!r}")
+def run_episode(
+    scene,
+    planner,
+    *,
+    traffic="nr",
+    plan_dt=0.5,
+    reads_route=True,
+    inherit_speed_limit=False,
+    unseen_block=False,
+    sequential=True,
+):
+    """Drive `scene` with `planner(obs)`, which returns (N, 3) poses in the rear-axle frame.
+
+    The last three options are accidents of the official release's reactive traffic, where all are true:
+    a vehicle on a lane without a speed limit takes that of the vehicle placed before it; a hand-off
+    vehicle that the ego gate drops drives on unseen; vehicles move one after another.
+    """
+    if traffic not in ("nr", "r"):
+        raise ValueError(f"traffic must be 'nr' or 'r', not {traffic!r}")
     log = logged_poses(scene.ego)
     clocks, referee = Clocks(scene), Referee(scene)
     route_view, command_view = RouteView(scene.route.xy), CommandView(scene)
-    replay = Replay(scene, reactive=False)
     ego = initial_ego(scene.ego)
+    replay, fleet = Replay(scene, reactive=traffic == "r"), None
+    if traffic == "r":
+        fleet = Fleet(
+            scene, inherit_speed_limit=inherit_speed_limit, unseen_block=unseen_block, sequential=sequential
+        )
+        clocks.advance(0, ego)
     egos, actors, lights = [], [], []
     tick, exhausted = 0, False
     while True:
         boxes = replay.step(clocks, ego)
+        if fleet:
+            boxes = np.concatenate([boxes, fleet.show(clocks, ego)])
         egos.append(ego)
         actors.append(boxes[boxes["kind"] <= ActorKind.BICYCLE])
         lights.append(clocks.lights())
@@ -61,8 +84,11 @@ def run_episode(scene, planner, *, traffic="nr", plan_dt=0.5, reads_route=True):
 
         tick += 1
         clocks.advance(tick, ego)
+        if fleet:
+            fleet.drive(clocks, ego, replay.obstacles(clocks))
         ego = bicycle_step(ego, *track(ego, reference))
 
+    dropped = [*replay.tracks[replay.dropped], *(fleet.dropped if fleet else ())]
     return Episode(
         steps=tick,
         term_reason=reason,
@@ -71,7 +97,7 @@ def run_episode(scene, planner, *, traffic="nr", plan_dt=0.5, reads_route=True):
         section_open_ticks=clocks.open_ticks,
         actors=actors,
         lights=lights,
-        dropped=frozenset(scene.tracks[number].id for number in replay.tracks[replay.dropped]),
+        dropped=frozenset(scene.tracks[number].id for number in dropped),
         traffic=traffic,
     )
 
