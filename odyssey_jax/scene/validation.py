@@ -24,12 +24,12 @@ Label = Callable[[int], str]
 
 def validate(scene: Scene) -> None:
     """Raise an InputError that names the scene, the field and the cause of the first fault found."""
-    try:
-        validate_log(scene)
-        _check_map(scene)
-        _check_route(scene)
-    except InputError as error:
-        raise InputError(f"scene {scene.name!r}: {error}") from None
+    _run(scene, (*_SOURCE_CHECKS, _check_links, _check_route))
+
+
+def validate_source(scene: Scene) -> None:
+    """The part of `validate` that holds before the map is completed and the route built."""
+    _run(scene, _SOURCE_CHECKS)
 
 
 def check_size(*, rows: int, tracks: int) -> None:
@@ -42,13 +42,17 @@ def check_size(*, rows: int, tracks: int) -> None:
         raise InputError(f"the log has {tracks} tracks; the limit is {MAX_TRACKS}")
 
 
-def validate_log(scene: Scene) -> None:
-    """Check what map completion reads and never changes: the labels, the ego, the tracks and the lights."""
-    _check_labels(scene)
-    _check_ego(scene)
-    _check_tracks(scene)
+def _run(scene: Scene, checks: Iterable[Callable[[Scene], None]]) -> None:
+    try:
+        for check in checks:
+            check(scene)
+    except InputError as error:
+        raise InputError(f"scene {scene.name!r}: {error}") from None
+
+
+def _check_signals(scene: Scene) -> None:
     signals = scene.signals
-    check_unique("signals", [signal.connector for signal in signals])
+    _check_unique("signals", [signal.connector for signal in signals])
     _check_codes(
         [signal.state for signal in signals],
         lambda i: f"signals[{signals[i].connector!r}].state",
@@ -69,7 +73,7 @@ def check_lines(lines: Sequence[Any], label: Label) -> None:
         raise InputError(f"{label(int(short.argmax()))} needs at least two distinct vertices")
 
 
-def check_unique(field: str, ids: Sequence[str]) -> None:
+def _check_unique(field: str, ids: Sequence[str]) -> None:
     """Ids are text and name one thing each."""
     for id_, count in Counter(ids).items():
         if not isinstance(id_, str):
@@ -103,7 +107,7 @@ def _check_ego(scene: Scene) -> None:
 
 def _check_tracks(scene: Scene) -> None:
     tracks = scene.tracks
-    check_unique("tracks", [track.id for track in tracks])
+    _check_unique("tracks", [track.id for track in tracks])
     kinds, controls = set(ActorKind), set(Control)
     for track in tracks:
         if track.kind not in kinds or track.control not in controls:
@@ -136,13 +140,24 @@ def _check_tracks(scene: Scene) -> None:
 
 def _check_map(scene: Scene) -> None:
     lanes, areas = scene.road.lanes, scene.road.areas
-    check_unique("road.lanes", [lane.id for lane in lanes])
+    _check_unique("road.lanes", [lane.id for lane in lanes])
     check_lines([lane.centerline for lane in lanes], lambda i: f"road.lanes[{lanes[i].id!r}].centerline")
-    _check_polygons([lane.polygon for lane in lanes], lambda i: f"road.lanes[{lanes[i].id!r}].polygon")
+    drawn = [lane for lane in lanes if lane.polygon is not None]
+    _check_polygons([lane.polygon for lane in drawn], lambda i: f"road.lanes[{drawn[i].id!r}].polygon")
     _check_polygons([area.polygon for area in areas], lambda i: f"road.areas[{areas[i].id!r}].polygon")
     stops = [(lane.id, polygon) for lane in lanes for polygon in lane.stop_polygons]
     _check_polygons([polygon for _, polygon in stops], lambda i: f"road.lanes[{stops[i][0]!r}].stop_polygons")
+    graph = scene.sd_graph
+    check_lines([edge.xy for edge in graph], lambda i: f"sd_graph[{i}].xy")
+    for index, edge in enumerate(graph):
+        if not all(isinstance(number, int | np.integer) for number in (edge.start, edge.end, edge.twin)):
+            raise InputError(f"sd_graph[{index}]: start, end and twin must be integers")
+        if not -1 <= edge.twin < len(graph):
+            raise InputError(f"sd_graph[{index}].twin names the unknown edge {edge.twin}")
 
+
+def _check_links(scene: Scene) -> None:
+    lanes, areas = scene.road.lanes, scene.road.areas
     ids: dict[int, list[str]] = {kind: [] for kind in AreaKind}
     for area in areas:
         if area.kind not in ids:
@@ -150,12 +165,14 @@ def _check_map(scene: Scene) -> None:
         ids[area.kind].append(area.id)
     ids[AreaKind.ROADBLOCK] += ids.pop(AreaKind.ROADBLOCK_CONNECTOR)
     for group in ids.values():
-        check_unique("road.areas", group)
+        _check_unique("road.areas", group)
 
     lane_ids = {lane.id for lane in lanes}
     roadblocks, intersections = set(ids[AreaKind.ROADBLOCK]), set(ids[AreaKind.INTERSECTION])
     for lane in lanes:
         field = f"road.lanes[{lane.id!r}]"
+        if lane.polygon is None:
+            raise InputError(f"{field}.polygon is missing; map completion derives one")
         _check_known(f"{field}.successors", lane.successors, lane_ids, "lane")
         if lane.roadblock is not None:
             _check_known(f"{field}.roadblock", [lane.roadblock], roadblocks, "roadblock")
@@ -164,19 +181,13 @@ def _check_map(scene: Scene) -> None:
         if lane.speed_limit_mps is not None and not 0 < lane.speed_limit_mps < MAX_MAGNITUDE:
             raise InputError(f"{field}.speed_limit_mps must be positive or None, not {lane.speed_limit_mps}")
     _check_known("signals", [signal.connector for signal in scene.signals], lane_ids, "lane")
-    check_unique("route.roadblocks", scene.route.roadblocks)
+    _check_unique("route.roadblocks", scene.route.roadblocks)
     _check_known("route.roadblocks", scene.route.roadblocks, roadblocks, "roadblock")
     _check_known("route.scored_signals", scene.route.scored_signals or (), roadblocks, "roadblock")
 
 
 def _check_route(scene: Scene) -> None:
     graph, route = scene.sd_graph, scene.route
-    check_lines([edge.xy for edge in graph], lambda i: f"sd_graph[{i}].xy")
-    for index, edge in enumerate(graph):
-        if not all(isinstance(number, int | np.integer) for number in (edge.start, edge.end, edge.twin)):
-            raise InputError(f"sd_graph[{index}]: start, end and twin must be integers")
-        if not -1 <= edge.twin < len(graph):
-            raise InputError(f"sd_graph[{index}].twin names the unknown edge {edge.twin}")
     check_lines([route.xy], lambda _: "route.xy")
     if len(route.edges) == 0:
         raise InputError("route.edges is empty")
@@ -246,3 +257,6 @@ def _joined(
         cause = "NaN" if np.isnan(value) else f"{value:g}, beyond the limit of {MAX_MAGNITUDE:g}"
         raise InputError(f"{label(index)}[{where[0] - ends[index] + len(arrays[index])}] is {cause}")
     return values
+
+
+_SOURCE_CHECKS = (_check_labels, _check_ego, _check_tracks, _check_signals, _check_map)
