@@ -1,4 +1,4 @@
-"""A route from a GPS trace. Sparse, noisy fixes need leuvenmapmatching; scoring keeps the official matcher."""
+"""A route from a GPS trace. Noisy fixes need leuvenmapmatching; scoring keeps the official matcher."""
 
 import itertools
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ pytest.importorskip("osmium")
 METRES_PER_DEGREE = 111_000  # at the equator, near enough
 CORNERS = np.array([[20, 0], [400, 0], [400, 400], [580, 400]])
 STREETS = ("Street 0", "Avenue 2", "Street 2")
-GRAPHHOPPER_STREETS = ("Милана Видака", "Бранка Радичевића", "Здравка Челара")  # noqa: RUF001
+GRAPHHOPPER_STREETS = ("Милана Видака", "Бранка Радичевића", "Здравка Челара")
 
 
 @pytest.fixture(scope="module")

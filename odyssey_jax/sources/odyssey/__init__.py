@@ -1,0 +1,1 @@
+"""The files of the official Odyssey benchmark: its scenes, its release's data, and its rollouts."""
