@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Float
 from scipy.spatial import KDTree
 
-from odyssey_jax.errors import InputError, import_extra
+from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.polyline import arc_lengths, point_at
 from odyssey_jax.scene.types import SDEdge
 from odyssey_jax.sources.osm import Roads, Way, read_osm, sd_graph_from_osm, write_osm
 from odyssey_jax.sources.sumo.network import Network, on_grid
-from odyssey_jax.sources.sumo.programs import build_network, element, write_xml
+from odyssey_jax.sources.sumo.programs import build_network, element, sumo_home, write_xml
 
 DISTRICT_M = 900.0  # the side of the square that one run simulates, so that a large city costs no more
 MIN_ROADS_M = 1000.0
@@ -33,6 +33,8 @@ class City:
     """An extract's roads. With `left_hand=None`, divided roads and roundabouts say which side it keeps."""
 
     def __init__(self, path: Path, *, left_hand: bool | None = None) -> None:
+        self.name = path.name.partition(".")[0]
+        self.credit = f"{path.name}, (c) OpenStreetMap contributors, ODbL 1.0"
         self.roads = read_osm(path)
         degrees = np.array([(node.lon, node.lat) for node in self.roads.nodes.values()])
         middle = np.median(degrees, axis=0)
@@ -46,7 +48,7 @@ class City:
             )
         self.left_hand = self._keeps_left() if left_hand is None else left_hand
 
-    def build_district(self, rng: np.random.Generator, folder: Path) -> tuple[Network, tuple[SDEdge, ...]]:
+    def build(self, rng: np.random.Generator, folder: Path) -> tuple[Network, tuple[SDEdge, ...]]:
         """Write the network around a random place on a street. The SD graph is OpenStreetMap's own."""
         low, high = self._places.min(axis=0), self._places.max(axis=0)
         margin = np.minimum(DISTRICT_M, high - low) / 2
@@ -56,7 +58,7 @@ class City:
         types = [
             element("type", {"id": f"highway.{kind}", "speed": v}) for kind, v in TOWN_SPEEDS_MPS.items()
         ]
-        defaults = Path(import_extra("sumo", "sumo").SUMO_HOME, "data", "typemap", "osmNetconvert.typ.xml")
+        defaults = sumo_home() / "data" / "typemap" / "osmNetconvert.typ.xml"
         (folder / defaults.name).write_bytes(defaults.read_bytes())  # SUMO would split a path at its commas
         options = {
             "osm-files": "district.osm.xml",

@@ -10,7 +10,7 @@ import shapely
 from jaxtyping import Float
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.geometry.polyline import Points, arc_lengths, direction, point_at, wrap
+from odyssey_jax.geometry.polyline import Points, arc_lengths, direction, point_at, project, wrap
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, EndRules
 from odyssey_jax.scene.assembly import assemble
 from odyssey_jax.scene.routing import RUN_ON_M
@@ -22,6 +22,7 @@ from odyssey_jax.sources.tags import TURN_RAD, scene_tags
 SCENE_ROWS = 1000
 SIGHT_M = 120.0  # an actor is logged while it is this near the ego: as far as a planner sees its route
 MAP_M = 150.0  # the lane map keeps the roads that come this near the drive
+ROAD_M = 15.0  # two drives this near each other are on one road
 LOOP_M = 120.0  # a drive that is back within the deviation limit after this far has met itself
 # Values are multiples of these, which compress well. The ego's are finer: planners differentiate them.
 ACTOR_STEPS = {"xy": 2**-7, "heading": 2**-9, "velocity": 2**-5}
@@ -58,6 +59,11 @@ class Drive:
         points = point_at(self.xy, arc)
         near = np.linalg.norm(points[:, None] - points, axis=-1) < EndRules().deviation_m
         return bool(np.any(near & (arc[:, None] - arc > LOOP_M)))
+
+    def share_along(self, other: "Drive") -> float:
+        """How much of this drive's way is on the other's roads, in either direction."""
+        points = point_at(self.xy, np.arange(0, self.length_m, 10.0))
+        return float(np.mean(project(other.xy[::10], points)[1] < ROAD_M))
 
 
 def cut_scene(

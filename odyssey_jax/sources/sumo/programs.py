@@ -33,9 +33,14 @@ ROAD_OPTIONS = {
 }
 
 
+def sumo_home() -> Path:
+    """Where the eclipse-sumo wheel keeps its programs and data."""
+    return Path(import_extra("sumo", "sumo").SUMO_HOME)
+
+
 def run_program(name: str, folder: Path, options: Mapping[str, Any]) -> None:
     """Run `sumo` or `netconvert` from the eclipse-sumo wheel, in a folder that holds its files."""
-    home = Path(import_extra("sumo", "sumo").SUMO_HOME)
+    home = sumo_home()
     arguments = [f"--{key}={value}" for key, value in {**options, "xml-validation": "never"}.items()]
     try:
         done = subprocess.run(

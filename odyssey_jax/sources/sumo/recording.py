@@ -217,5 +217,9 @@ def _read_switches(paths: Iterable[Path]) -> dict[str, tuple[list[int], list[str
                         rows.append(round(_seconds(node.attrib["time"]) / DT))
                         states.append(node.attrib["state"])
                     node.clear()
+        if twice := [light for light in switches if found.get(light, switches[light]) != switches[light]]:
+            raise InputError(
+                f"{path}: another file has other states for {twice[0]!r}; give each run a folder"
+            )
         found |= switches
     return found

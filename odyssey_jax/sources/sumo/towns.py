@@ -9,6 +9,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from odyssey_jax.geometry.polyline import Points, arc_lengths, crop, direction
+from odyssey_jax.scene.types import SDEdge
+from odyssey_jax.sources.sumo.network import Network
 from odyssey_jax.sources.sumo.programs import build_network, element, write_xml
 
 GRID = 5  # junctions along a side; a drive of 100 s seldom needs more
@@ -40,16 +42,31 @@ ROAD_CLASSES = {
 }
 
 
-def build_town(rng: np.random.Generator, folder: Path, *, left_hand: bool | None = None) -> Path:
-    """Write a town's network into the folder."""
-    left_hand = bool(rng.random() < LEFT_HAND_SHARE) if left_hand is None else left_hand
+@dataclass(frozen=True, kw_only=True)
+class Towns:
+    """A new town for every run. With `left_hand=None`, some keep left and most keep right."""
+
+    left_hand: bool | None = None
+    name = "town"
+    credit = "a made-up town"
+
+    def build(self, rng: np.random.Generator, folder: Path) -> tuple[Network, tuple[SDEdge, ...]]:
+        """Write a town's network into the folder. The SD graph is the axes of its roads."""
+        drawn = bool(rng.random() < LEFT_HAND_SHARE)
+        network = Network(
+            _build_town(rng, folder, left_hand=drawn if self.left_hand is None else self.left_hand)
+        )
+        return network, network.sd_graph()
+
+
+def _build_town(rng: np.random.Generator, folder: Path, *, left_hand: bool) -> Path:
     plan = _Plan(rng)
     roads = list(plan.roads())
     arms: dict[Cell, list[RoadClass]] = {}
     for start, end, kind in roads:
         arms.setdefault(start, []).append(kind)
         arms.setdefault(end, []).append(kind)
-    signal_share = rng.uniform(0.2, 0.9)  # where two wide roads meet; a third of that elsewhere
+    signal_share = rng.uniform(0.4, 1.0)  # where two wide roads meet; a third of that elsewhere
     nodes, edges = [], []
     for cell, kinds in arms.items():
         wide = sum(kind.lanes > 1 for kind in kinds)

@@ -1,0 +1,82 @@
+"""An endless, seeded supply of 100 s scenes: one SUMO run after another, and a few drives from each."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.rules import DT
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.sources.sumo.cities import City
+from odyssey_jax.sources.sumo.curation import Curator
+from odyssey_jax.sources.sumo.drives import SCENE_ROWS, Drive, cut_scene
+from odyssey_jax.sources.sumo.parking import parked_cars
+from odyssey_jax.sources.sumo.recording import Recording, read_recording
+from odyssey_jax.sources.sumo.towns import Towns
+from odyssey_jax.sources.sumo.traffic import EGO_TYPE, FCD_FILE, LIGHTS_FILE, ROUTES_FILE, run_traffic
+
+RUN_S = SCENE_ROWS * DT + 1.0
+SCENES_PER_RUN = 3  # more would be cheaper, and more alike
+CANDIDATES_PER_RUN = 9
+MIN_DRIVE_M = 350.0  # a shorter drive is mostly a queue
+TURN_WORTH_M = 100.0
+SAME_ROADS_SHARE = 0.5  # a drive that shares more of its way with another candidate is left out
+MAX_BARREN_RUNS = 12  # in a row, before the map is given up
+
+
+def generate_scenes(place: Towns | City, curator: Curator, *, seed: int) -> Iterator[Scene]:
+    """Scenes in made-up towns, or in a city. Only one run is held in memory at a time."""
+    barren = 0
+    for run in count():
+        barren += 1
+        for scene in islice(curator.choose(_candidates(place, seed, run)), SCENES_PER_RUN):
+            barren = 0
+            yield replace(scene, name=f"{place.name}-{seed}-{curator.kept - 1:04d}")
+        if barren == MAX_BARREN_RUNS:
+            raise InputError(
+                f"{place.name}: {barren} SUMO runs in a row gave no clean drive "
+                f"of 100 s and {MIN_DRIVE_M:.0f} m; the map needs more connected roads"
+            )
+
+
+def eventful_drives(recording: Recording) -> Iterator[Drive]:
+    """Whole scenes' worth of driving, long and winding ones first, each on mostly other roads."""
+    drives = [
+        Drive(passage, range(passage.first_row, passage.first_row + SCENE_ROWS))
+        for passage in recording.passages
+        if passage.type == EGO_TYPE and len(passage.xy) >= SCENE_ROWS
+    ]
+    chosen: list[Drive] = []
+    for drive in sorted(drives, key=lambda drive: -drive.length_m - TURN_WORTH_M * drive.turns):
+        fit = drive.length_m >= MIN_DRIVE_M and not drive.meets_itself
+        if fit and all(drive.share_along(other) <= SAME_ROADS_SHARE for other in chosen):
+            chosen.append(drive)
+            yield drive
+
+
+def _candidates(place: Towns | City, seed: int, run: int) -> list[Scene]:
+    rng = np.random.default_rng([seed, run])
+    with TemporaryDirectory(prefix="odyssey-") as scratch:
+        folder = Path(scratch)
+        network, sd_graph = place.build(rng, folder)
+        run_traffic(rng, network.net, folder, duration_s=RUN_S)
+        recording = read_recording(
+            folder / FCD_FILE, types=[folder / ROUTES_FILE], lights=folder.glob(LIGHTS_FILE)
+        )
+    provenance = {"source": "generated", "map": place.credit, "seed": seed, "run": run}
+    return [
+        cut_scene(
+            drive,
+            network,
+            recording,
+            name=drive.passage.id,
+            sd_graph=sd_graph,
+            provenance=provenance,
+            parked=parked_cars(rng, network, drive),
+        )
+        for drive in islice(eventful_drives(recording), CANDIDATES_PER_RUN)
+    ]
