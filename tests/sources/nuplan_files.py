@@ -122,8 +122,8 @@ def write_maps(root, road, *, version=VERSION):
     for number, (name, _) in enumerate(stops, 1):
         listed[name].append(str(number))
 
-    keys = np.array(["projectedCoordSystem"], object)
-    layer("meta", [shapely.Point(SEAPORT)], key=keys, value=np.array([f"epsg:{EPSG}"], object))
+    meta = [np.array([text], object) for text in ("projectedCoordSystem", f"epsg:{EPSG}")]
+    pyogrio.raw.write(path, None, meta, ["key", "value"], layer="meta", driver="GPKG")
     layer(
         "lanes_polygons",
         [lane.polygon for lane in lanes],

@@ -100,6 +100,7 @@ def scenario_of(scene, name):
         mode = {} if t.control == Control.AUTO else {"control_mode": t.control.name.lower()}
         tracks[t.id] = track(TYPES[t.kind], t.rows, t.xy, t.heading, t.velocity, t.size, **mode)
     colours = [f"TRAFFIC_LIGHT_{light.name}".replace("YELLOW", "GREEN") for light in Light]
+    rear = ego.xy - 1.461 * np.column_stack([np.cos(ego.heading), np.sin(ego.heading)])
     commands = np.full(rows, 3) if ego.command is None else ego.command
     return {
         "id": name,
@@ -135,7 +136,10 @@ def scenario_of(scene, name):
             "omnire_timestamps_us": START_US + 100_000 * np.arange(rows),
             "actor_pose_source": "checkpoint",
             "openscene_data_infos_dict": {
-                frame_token(2 * row).hex(): {"driving_command": np.eye(4, dtype=int)[command]}
+                frame_token(2 * row).hex(): {
+                    "driving_command": np.eye(4, dtype=int)[command],
+                    "ego2global_translation": np.append(rear[row], 0.0),
+                }
                 for row, command in enumerate(commands)
             },
         },

@@ -42,7 +42,8 @@ class Log:
         log = self._query("SELECT logfile, map_version FROM log")
         if len(log) != 1:
             raise InputError(f"a nuPlan database holds one log, and this one holds {len(log)}")
-        self.name, self.city = str(log.logfile[0] or path.stem), str(log.map_version[0])  # not a version
+        self.name = str(log.logfile[0] or path.stem)
+        self.city = str(log.map_version[0]).removesuffix(".gpkg")  # a name, not a version
         # The lidar's time, not the pose's: they differ.
         self.frames = self._query(
             "SELECT f.token, f.timestamp, x, y, qw, qx, qy, qz, vx, vy, angular_rate_z "

@@ -1,26 +1,24 @@
 """Windows of a nuPlan log, with their map and a route, as Scenes."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
-import shapely
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.geometry.polyline import Points, point_at
+from odyssey_jax.geometry.polyline import point_at
 from odyssey_jax.rules import DT
 from odyssey_jax.scene.assembly import assemble
-from odyssey_jax.scene.types import ActorKind, Scene, SDEdge, Signal, Track
-from odyssey_jax.scene.validation import MAX_TRACKS, check_size
+from odyssey_jax.scene.types import Scene, Signal
+from odyssey_jax.scene.validation import check_size
 from odyssey_jax.sources.nuplan.city import Maps
+from odyssey_jax.sources.nuplan.clutter import within_limit
 from odyssey_jax.sources.nuplan.log import STRIDE, Log, ego_log
+from odyssey_jax.sources.sd_source import GraphSource
 
 SIGNAL_AT_M = 8.0  # along its connector, as in the benchmark's scenes; this point decides its section
 MAX_STEP_S = 0.25  # a dropped lidar frame or two is harmless; more is a hole in the log
-
-# The SD graph for a drive in a city, or None to derive one from the lanes.
-GraphSource = Callable[[str, Points], Sequence[SDEdge] | None]
 
 
 def windows(
@@ -57,7 +55,7 @@ def read_window(log: Log, window: pd.DataFrame, *, maps: Maps, graph_for: GraphS
     if not np.isfinite(np.column_stack([ego.xy, ego.velocity])).all():
         raise InputError(f"the window at {token} has ego poses without values; choose another with --start")
     road, warnings = city.around(ego.xy), list(city.warnings)
-    tracks = _within_limit(log.tracks(window, warnings), ego.xy, warnings)
+    tracks = within_limit(log.tracks(window, warnings), ego.xy, warnings)
     places = {lane.id: point_at(lane.centerline, SIGNAL_AT_M) for lane in road.lanes if lane.is_connector}
     logged = [
         Signal(connector=id_, xy=places.get(id_), state=state) for id_, state in log.lights(window).items()
@@ -91,19 +89,3 @@ def _first_frame(log: Log, start: str) -> int:
         raise InputError(f"--start takes seconds or a lidar token of 16 hex digits, not {start!r}")
     elapsed = (log.frames.timestamp - log.frames.timestamp.min()) / 1e6
     return int(np.searchsorted(elapsed, float(start) - DT / STRIDE / 2))
-
-
-def _within_limit(tracks: list[Track], drive: Points, warnings: list[str]) -> list[Track]:
-    """Busy logs track thousands of fleeting objects. Beyond the limit, those farthest from the drive go."""
-    if len(tracks) <= MAX_TRACKS:
-        return tracks
-    objects = [track for track in tracks if track.kind > ActorKind.BICYCLE]
-    gaps = shapely.distance(shapely.LineString(drive), [shapely.multipoints(track.xy) for track in objects])
-    farthest = np.argsort(-gaps)[: len(tracks) - MAX_TRACKS]
-    dropped = {objects[index].id for index in farthest}
-    if dropped:
-        warnings.append(
-            f"{len(dropped)} static objects, {gaps[farthest].min():.0f} m or more from the drive, "
-            f"are left out to stay within {MAX_TRACKS} tracks"
-        )
-    return [track for track in tracks if track.id not in dropped]

@@ -33,6 +33,8 @@ class _ReleaseUnpickler(_Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if any(f"{module}.".startswith(f"{inert}.") for inert in _INERT_MODULES):
             return _Inert
+        if name == "bytearray" and module in ("builtins", "__builtin__"):
+            return bytearray
         return super().find_class(module, name)
 
 

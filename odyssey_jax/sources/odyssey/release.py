@@ -93,7 +93,9 @@ class Release:
                 and ((signal.get("showable") or {}).get("R") or {}).get("showable", True)
             )
 
-    def with_timetable(self, scene: str, signals: tuple[Signal, ...]) -> tuple[Signal, ...]:
+    def with_timetable(
+        self, scene: str, signals: tuple[Signal, ...], *, upsampling: int = 1
+    ) -> tuple[Signal, ...]:
         """Overwrite the logged colours on the rows that the scene's timetable covers, if it has one."""
         if not self._has_timetable(scene):
             return signals
@@ -118,7 +120,7 @@ class Release:
                                 f"two spans of connector {connector} overlap in rows {first} to {last}"
                             )
                         patched[connector][first : last + 1] = True
-                        states[connector][first : last + 1] = _COLOURS[colour]
+                        states[connector][first * upsampling : (last + 1) * upsampling] = _COLOURS[colour]
         return tuple(dataclasses.replace(signal, state=states[signal.connector]) for signal in signals)
 
     def _has_timetable(self, scene: str) -> bool:

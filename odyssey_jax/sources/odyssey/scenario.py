@@ -10,7 +10,7 @@ import numpy as np
 import shapely
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.geometry.polyline import wrap
+from odyssey_jax.geometry.polyline import Points, arc_lengths, wrap
 from odyssey_jax.rules import DT
 from odyssey_jax.scene.types import ActorKind, Control, EgoLog, Light, Signal, Track
 from odyssey_jax.scene.validation import check_size
@@ -48,6 +48,7 @@ class Scenario:
     tracks: tuple[Track, ...]
     signals: tuple[Signal, ...]
     connectors: tuple[shapely.Polygon, ...]
+    upsampling: int  # our rows for each of the file's
     warnings: tuple[str, ...]
 
 
@@ -104,6 +105,7 @@ class _Reader:
                 for outline in outlines
                 if outline is not None and len(outline) >= 3
             ),
+            upsampling=self.factor,
             warnings=tuple(warnings),
         )
 
@@ -139,20 +141,26 @@ class _Reader:
         def column(name: str, width: int = 1) -> np.ndarray:
             return self._column(self.ego_id, self.ego_state, name, width)
 
-        frames = list((self.metadata.get("openscene_data_infos_dict") or {}).values())
-        labels = np.array([np.argmax(frame["driving_command"]) for frame in frames], np.int8)
-        if len(labels) != self.logged:
-            used = "they are spread evenly over it" if frames else "they are derived from the drive"
-            warnings.append(f"the log has {len(labels)} driving commands for {self.logged} rows; {used}")
+        xy = column("position", 2) - self.offset
         return EgoLog(
-            xy=column("position", 2) - self.offset,
+            xy=xy,
             heading=column("heading")[:, 0],
             velocity=column("velocity", 2),
             yaw_rate=column("angular_velocity")[:, 0] if "angular_velocity" in self.ego_state else None,
-            command=labels[np.arange(self.rows) // self.factor * len(labels) // self.logged]
-            if frames
-            else None,
+            command=self._commands(xy, warnings),
         )
+
+    def _commands(self, drive: Points, warnings: list[str]) -> np.ndarray | None:
+        """A label belongs to a place. Unless each row has its own, it takes the nearest along the drive."""
+        frames = list((self.metadata.get("openscene_data_infos_dict") or {}).values())
+        if not frames:
+            warnings.append("the log has no driving commands, so they are derived from the drive")
+            return None
+        labels = np.array([np.argmax(frame["driving_command"]) for frame in frames], np.int8)
+        if len(labels) == self.rows:
+            return labels
+        arcs = arc_lengths(np.array([frame["ego2global_translation"][:2] for frame in frames], np.float64))
+        return labels[np.searchsorted((arcs[:-1] + arcs[1:]) / 2, arc_lengths(drive))]
 
     def _track(self, id_: str, item: Mapping[str, Any]) -> Track | None:
         state, metadata = item["state"], item.get("metadata") or {}

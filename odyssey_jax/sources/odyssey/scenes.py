@@ -14,9 +14,11 @@ from odyssey_jax.scene.route_roadblocks import route_roadblocks
 from odyssey_jax.scene.types import AreaKind, RoadMap, Route, Scene, SDEdge
 from odyssey_jax.scene.validation import ROUTE_TOLERANCE_M, check_lines, validate
 from odyssey_jax.sources.nuplan import city as nuplan
+from odyssey_jax.sources.nuplan.clutter import within_limit
 from odyssey_jax.sources.odyssey.pickles import load_arrays
-from odyssey_jax.sources.odyssey.release import CLONE, Release, json_file
+from odyssey_jax.sources.odyssey.release import CLONE, Release
 from odyssey_jax.sources.odyssey.scenario import Scenario, read_scenario
+from odyssey_jax.sources.odyssey.signal_heads import changed_connectors, read_heads, source_signals
 from odyssey_jax.sources.odyssey.table import (
     DOWNLOAD,
     altered_files,
@@ -47,20 +49,20 @@ def read_scene(folder: Path, *, maps: nuplan.Maps, release: Release) -> Scene:
     warnings += _check_map_file(maps, scenario.city)
     city = maps.city(scenario.city)
     road = city.around(ego.xy, route.xy)
-    signals, strangers = city.signals_on(road, release.with_timetable(name, scenario.signals))
+    timetabled = release.with_timetable(name, scenario.signals, upsampling=scenario.upsampling)
+    signals, strangers = city.signals_on(road, timetabled)
     scored = release.scored_signals(name)
     if missing := set(scored) - {area.id for area in road.areas if area.kind == AreaKind.ROADBLOCK_CONNECTOR}:
         raise InputError(
             f"the scored signal of {name} is on roadblock {min(missing)}, which the map lacks there, "
             f"so it is not the benchmark's map: {nuplan.DOWNLOAD}"
         )
-    if scored:
-        road = _with_heads(road, folder / "tl_control.json", name)
+    tracks = within_limit(scenario.tracks, ego.xy, warnings)
 
     scene = Scene(
         name=name,
         ego=ego,
-        tracks=scenario.tracks,
+        tracks=tracks,
         road=road,
         signals=signals,
         sd_graph=graph,
@@ -71,6 +73,7 @@ def read_scene(folder: Path, *, maps: nuplan.Maps, release: Release) -> Scene:
             "map": scenario.city,
             "token": scenario.token,
             "sd_edges": edge_ids,
+            "reactive_ahead_gate": number not in OPEN_GATE_SCENES,
             "warnings": [
                 *warnings,
                 *scenario.warnings,
@@ -81,7 +84,7 @@ def read_scene(folder: Path, *, maps: nuplan.Maps, release: Release) -> Scene:
         },
     )
     validate(scene)
-    return scene
+    return _with_source_signals(scene, folder / "tl_control.json") if scored else scene
 
 
 def _identify(folder: Path, scenario: Scenario) -> tuple[int, list[str]]:
@@ -147,13 +150,16 @@ def _check_map_file(maps: nuplan.Maps, city: str) -> list[str]:
     return []
 
 
-def _with_heads(road: RoadMap, path: Path, name: str) -> RoadMap:
-    with json_file(path, DOWNLOAD) as control:
-        if control.get("scene_id", "") not in ("", name):
-            raise ValueError(f"it is for {control['scene_id']}")
-        heads = {str(id_): tuple(map(str, names)) for id_, names in control["connectors"].items()}
-    lanes = (dataclasses.replace(lane, signal_heads=heads.get(lane.id, ())) for lane in road.lanes)
-    return dataclasses.replace(road, lanes=tuple(lanes))
+def _with_source_signals(scene: Scene, path: Path) -> Scene:
+    sources = source_signals(scene, read_heads(path, scene.name))
+    warnings = list(scene.provenance["warnings"])
+    if changed := changed_connectors(scene, sources):
+        warnings.append(
+            f"the scored connectors {', '.join(changed)} always show their own colour here. In the release "
+            "they show that of the ego's lane, which differs at times, so P_TL may differ"
+        )
+    provenance = {**scene.provenance, "source_signals": sources, "warnings": warnings}
+    return dataclasses.replace(scene, provenance=provenance)
 
 
 def _check_sections(scenario: Scenario, road: RoadMap) -> list[str]:

@@ -9,7 +9,10 @@ from pathlib import Path
 from odyssey_jax.errors import InputError
 from odyssey_jax.scene.file import check_file
 
-DOWNLOAD = "download it again with `hf download ADRLAB/odyssey-scenes --repo-type dataset`"
+DOWNLOAD = (
+    "download it again with "
+    "`hf download ADRLAB/odyssey-scenes --repo-type dataset --exclude '*.ckpt' --local-dir DIR`"
+)
 MAX_TABLE_BYTES = 2**20
 
 
