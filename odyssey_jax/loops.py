@@ -1,0 +1,65 @@
+"""Control flow that skips work under `vmap`, where `lax.cond` would run both branches.
+
+Both loops serve searches and discrete decisions, so no gradient passes through them.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+T = TypeVar("T")
+
+
+def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
+    """`jnp.where` on whole pytrees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def take(table: T, index: Any) -> T:
+    """Index the first axis of every array in a pytree."""
+    return jax.tree.map(lambda column: column[index], table)
+
+
+def first_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
+    """The lowest true index, or `n`. An integer minimum vectorises on a CPU, and `argmax` does not."""
+    return jnp.min(jnp.where(mask, jnp.arange(mask.size), mask.size))
+
+
+def last_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
+    """The highest true index, or -1."""
+    return jnp.max(jnp.where(mask, jnp.arange(mask.size), -1))
+
+
+def for_each(mask: Bool[Array, " n"], visit: Callable[[Int[Array, ""], T], T], initial: T) -> T:
+    """Fold `visit` over the true indices of `mask`, in order. A batch takes as long as its fullest mask."""
+
+    def body(carry: tuple[Array, T]) -> tuple[Array, T]:
+        index, value = carry
+        return first_true(mask & (jnp.arange(mask.size) > index)), lax.stop_gradient(visit(index, value))
+
+    start = (first_true(mask), lax.stop_gradient(initial))
+    return lax.while_loop(lambda carry: carry[0] < mask.size, body, start)[1]
+
+
+def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if `needed`, else `otherwise`. A batch computes it only when some episode needs it."""
+    otherwise = lax.stop_gradient(otherwise)
+    return lax.cond(
+        _any_in_batch(needed),
+        lambda: select(needed, lax.stop_gradient(compute()), otherwise),
+        lambda: otherwise,
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    return flag
+
+
+@_any_in_batch.def_vmap
+def _reduce_over_batch(_size: int, _batched: Any, flags: Bool[Array, " batch"]) -> tuple[Array, bool]:
+    return _any_in_batch(jnp.any(flags)), False

@@ -1,0 +1,93 @@
+"""Size classes. Each fixes every axis of a World, so that its scenes share one compiled program.
+
+An axis is a name in a field's shape annotation. `prepare` builds tables of their natural sizes, and
+`pad` fills them up to a class.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+from flax import struct
+
+T = TypeVar("T")
+
+SIZE_CLASSES = ("short", "standard", "large", "huge")
+
+# One column for each class.
+CAPACITIES = {
+    # The log.
+    "rows": (256, 1024, 1024, 4096),
+    "ages": (264, 1032, 1032, 4104),
+    "clocks": (8, 16, 48, 192),
+    "sections": (7, 15, 47, 191),
+    "tracks": (512, 1536, 4096, 4096),
+    "poses": (40_000, 140_000, 600_000, 3_000_000),
+    "entries": (40_000, 160_000, 800_000, 4_200_000),
+    "signals": (64, 128, 512, 2048),
+    # The route.
+    "route_vertices": (1024, 2048, 4096, 32_768),
+    "route_metres": (1024, 2048, 4096, 32_768),
+    "route_edges": (64, 128, 256, 2048),
+    "edges": (256, 256, 2048, 8192),
+    "nodes": (192, 192, 1024, 3072),
+    # The lane map.
+    "shapes": (1024, 1536, 6144, 32_768),
+    "pages": (2048, 2048, 16_384, 65_536),
+    "route_lanes": (128, 192, 512, 4096),
+    "stop_lines": (8, 16, 32, 128),
+    "zones": (8, 16, 64, 256),
+    "zone_signals": (8, 8, 16, 32),
+    "tile_places": (512, 1536, 8192, 131_072),
+    "tiles": (64, 128, 384, 2048),
+    "grid_edges": (16_384, 16_384, 65_536, 524_288),
+    # What only the episode decides. One that runs out ends as OVERFLOW, and is run again in the next class.
+    "slots": (192, 192, 640, 2048),
+    "contacts": (64, 64, 256, 2048),
+    "samples": (256, 512, 1024, 8192),
+}
+
+
+def capacity(size: str, axis: str) -> int:
+    """The length of an axis in a size class."""
+    return CAPACITIES[axis][SIZE_CLASSES.index(size)]
+
+
+def padded_with(fill: float) -> Any:
+    """Declare a field whose padding is not zero."""
+    return struct.field(metadata={"fill": fill})
+
+
+def axis_lengths(table: Any) -> Iterator[tuple[str, int]]:
+    """The named axes of all the arrays in a table and the tables within it."""
+    for field in dataclasses.fields(table):
+        value = getattr(table, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from axis_lengths(value)
+        elif hasattr(field.type, "dim_str"):
+            named = zip(field.type.dim_str.split(), np.shape(value), strict=True)
+            yield from ((axis, length) for axis, length in named if not axis.isdigit())
+
+
+def pad(table: T, size: str) -> T:
+    """The table with every named axis at its capacity, in 32-bit NumPy arrays or narrower ones."""
+    changes = {}
+    for field in dataclasses.fields(table):  # type: ignore[arg-type]
+        value = getattr(table, field.name)
+        if dataclasses.is_dataclass(value):
+            changes[field.name] = pad(value, size)
+        elif hasattr(field.type, "dim_str"):
+            value = narrow(value)
+            shape = [
+                int(axis) if axis.isdigit() else capacity(size, axis) for axis in field.type.dim_str.split()
+            ]
+            changes[field.name] = np.full(shape, field.metadata.get("fill", 0), value.dtype)
+            changes[field.name][tuple(map(slice, value.shape))] = value
+    return dataclasses.replace(table, **changes)  # type: ignore[type-var]
+
+
+def narrow(value: Any) -> np.ndarray:
+    """An array in the precision of the device."""
+    value = np.asarray(value)
+    return value.astype({"f": np.float32, "i": np.int32}[value.dtype.kind]) if value.itemsize == 8 else value
