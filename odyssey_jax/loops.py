@@ -1,6 +1,6 @@
 """Control flow that skips work under `vmap`, where `lax.cond` would run both branches.
 
-Both loops serve searches and discrete decisions, so no gradient passes through them.
+These serve searches and discrete decisions, so no gradient passes through them.
 """
 
 from collections.abc import Callable
@@ -63,3 +63,22 @@ def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 @_any_in_batch.def_vmap
 def _reduce_over_batch(_size: int, _batched: Any, flags: Bool[Array, " batch"]) -> tuple[Array, bool]:
     return _any_in_batch(jnp.any(flags)), False
+
+
+def in_blocks(compute: Callable[[Any], T], inputs: Any, count: Int[Array, ""], *, size: int) -> T:
+    """Map `compute` over blocks of `size` rows, as far as row `count`. Later blocks come back as zeros."""
+    rows = len(jax.tree.leaves(inputs)[0])
+    inputs = lax.stop_gradient(inputs)
+    shapes = jax.eval_shape(compute, take(inputs, slice(size)))
+    zeros = jax.tree.map(lambda block: jnp.zeros((rows, *block.shape[1:]), block.dtype), shapes)
+
+    def body(block: Array, outputs: T) -> T:
+        start = jnp.minimum(block * size, rows - size)
+        found = compute(jax.tree.map(lambda column: lax.dynamic_slice_in_dim(column, start, size), inputs))
+        return jax.tree.map(
+            lambda column, part: lax.dynamic_update_slice_in_dim(column, lax.stop_gradient(part), start, 0),
+            outputs,
+            found,
+        )
+
+    return lax.fori_loop(0, -(-count // size), body, zeros)

@@ -80,8 +80,9 @@ class Edges(struct.PyTreeNode):
 
     shape: Int[Array, " edges"] = padded_with(-1)
     length: Float[Array, " edges"]
-    start: Int[Array, " edges"]
+    start: Int[Array, " edges"]  # nodes
     end: Int[Array, " edges"]
+    ends: Float[Array, "edges 2 2"]  # the positions of both
     on_route: Bool[Array, " edges"]
     against_route: Bool[Array, " edges"]  # the reverse twin of a route edge
     entry: Int[Array, " edges"]  # where in the route a drive that begins on it is; -1 if too far along
@@ -101,7 +102,6 @@ class Graph(struct.PyTreeNode):
     knots: Float[Array, "2 route_vertices"] = padded_with(
         FAR
     )  # positions along those edges, and on the route
-    knot_count: Int[Array, ""]
 
 
 class Road(struct.PyTreeNode):

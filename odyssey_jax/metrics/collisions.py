@@ -1,0 +1,105 @@
+"""Contacts with road users: who is at fault, and which of them are charged."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from odyssey_jax.geometry.boxes import Boxes, distance, separation
+from odyssey_jax.geometry.frames import into_axes, norm
+from odyssey_jax.loops import for_each, last_true, only_if, select, take
+from odyssey_jax.metrics.road import is_straddling
+from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, CollisionRules, PenaltyRules
+from odyssey_jax.scene.types import ActorKind
+from odyssey_jax.world.bodies import Actors, Ego
+from odyssey_jax.world.state import Contacts, ContactType
+from odyssey_jax.world.tables import World
+
+CLEAR_M = 50.0  # the clearance of an ego with no road user near it
+
+
+def no_contacts(rows: int) -> Contacts:
+    """An empty table."""
+    whole, flag, real = jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool), jnp.zeros(rows)
+    return Contacts(whole - 1, whole, whole, whole, whole, whole, flag, flag, real, real, real)
+
+
+def gaps(ego: Boxes, actors: Actors) -> Float[Array, " slots"]:
+    """The `separation` from each road user [m], up to `CLEAR_M`. Cones and the like are never scored."""
+    scored = actors.present & (actors.kind <= ActorKind.BICYCLE)
+    return jnp.where(scored, jnp.minimum(separation(ego, actors.box), CLEAR_M), CLEAR_M)
+
+
+def classify(
+    ego: Boxes, ego_speed: Float[Array, ""], box: Boxes, speed: Float[Array, ""], rules: CollisionRules
+) -> Int[Array, ""]:
+    """The `ContactType` of two boxes that touch."""
+    ahead, left = into_axes(box.x - ego.x, box.y - ego.y, ego.cos, ego.sin)
+    bearing = jnp.abs(jnp.arctan2(left, ahead + REAR_AXLE_TO_CENTER_M))
+    bumper = Boxes(ego.length / 2, *jnp.array([0.0, 1.0, 0.0, 0.0]), ego.width)
+    tests = {
+        ContactType.STOPPED_EGO: ego_speed <= rules.stopped_mps,
+        ContactType.STOPPED_ACTOR: speed <= rules.stopped_mps,
+        ContactType.REAR: bearing > rules.behind_rad,
+        ContactType.FRONT: separation(bumper, box.seen_from(ego)) <= 0,
+    }
+    return jnp.select(list(tests.values()), list(map(jnp.int32, tests)), jnp.int32(ContactType.LATERAL))
+
+
+def record(
+    contacts: Contacts,
+    count: Int[Array, ""],
+    world: World,
+    tick: Int[Array, ""],
+    ego: Ego,
+    actors: Actors,
+    gap: Float[Array, " slots"],
+    rules: CollisionRules,
+) -> tuple[Contacts, Int[Array, ""]]:
+    """The table and its number of rows after one more frame. Rows beyond the table are only counted."""
+    ego, actors, gap, rules = lax.stop_gradient((ego, actors, gap, rules))
+    body, row = ego.box, jnp.arange(len(contacts.actor))
+
+    def visit(slot: Int[Array, ""], table: tuple[Contacts, Array]) -> tuple[Contacts, Array]:
+        contacts, count = table
+        box, touching = take(actors.box, slot), gap[slot] <= 0
+        same_actor = contacts.actor == actors.id[slot]
+        ongoing = same_actor & (contacts.last_tick == tick - 1)
+        unbroken = same_actor & (contacts.near_until == tick - 1)
+        still_near = unbroken & (distance(body, box) < rules.break_m)
+        contacts = contacts.replace(
+            last_tick=jnp.where(ongoing & touching, tick, contacts.last_tick),
+            near_until=jnp.where(still_near, tick, contacts.near_until),
+        )
+        begins = touching & ~jnp.any(ongoing)
+
+        def begin() -> Contacts:
+            kind = classify(body, ego.center_speed, box, actors.speed[slot], rules)
+            lateral = begins & (kind == ContactType.LATERAL)
+            at_fault = (kind == ContactType.STOPPED_ACTOR) | (kind == ContactType.FRONT)
+            at_fault |= only_if(lateral, lambda: is_straddling(world, body), jnp.array(False))
+            charge = last_true(same_actor & contacts.charged)
+            again = ~jnp.any(unbroken) & _is_far_from(take(contacts, charge), body, tick, rules)
+            verdict = at_fault, at_fault & ((charge < 0) | again)
+            who = actors.id[slot], actors.kind[slot], kind
+            return select(
+                row == count, Contacts(*who, tick, tick, tick, *verdict, body.x, body.y, -gap[slot]), contacts
+            )
+
+        return only_if(begins, begin, contacts), count + begins
+
+    return for_each(gap < rules.break_m, visit, (contacts, count))
+
+
+def penalty(contacts: Contacts, rules: PenaltyRules) -> Float[Array, ""]:
+    """P_col."""
+    pedestrians = jnp.sum(contacts.charged & (contacts.kind == ActorKind.PEDESTRIAN))
+    others = jnp.sum(contacts.charged) - pedestrians
+    return rules.pedestrian_collision**pedestrians * rules.vehicle_collision**others
+
+
+def _is_far_from(
+    charge: Contacts, ego: Boxes, tick: Int[Array, ""], rules: CollisionRules
+) -> Bool[Array, ""]:
+    moved = norm(ego.x - charge.x, ego.y - charge.y)
+    long_ago = (tick - charge.first_tick - 0.5) * DT > rules.repeat_s
+    return (moved > rules.repeat_m) | (long_ago & (moved > rules.repeat_moved_m))

@@ -1,0 +1,72 @@
+"""The penalties that accrue from frame to frame."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from odyssey_jax.geometry.frames import norm, ratio
+from odyssey_jax.metrics import collisions, efficiency, red_lights, road
+from odyssey_jax.rules import WARMUP_TICKS, Rules
+from odyssey_jax.world.bodies import Actors, Ego
+from odyssey_jax.world.interfaces import Moment
+from odyssey_jax.world.state import Frames, Tally
+from odyssey_jax.world.tables import World
+
+
+def empty(world: World) -> Tally:
+    """The tally before the first scored frame."""
+    return Tally(
+        contacts=collisions.no_contacts(world.capacity("contacts")),
+        contact_count=jnp.int32(0),
+        clearance_m=jnp.float32(collisions.CLEAR_M),
+        red_lights=red_lights.none_run(world.capacity("zones")),
+        driven_m=jnp.float32(0),
+        off_road_m=jnp.float32(0),
+        off_road=jnp.array(False),
+    )
+
+
+def update(tally: Tally, world: World, now: Moment, actors: Actors, rules: Rules) -> Tally:
+    """Add one frame. Those of the warm-up add nothing."""
+    scored = now.tick >= WARMUP_TICKS
+    ego, before = now.ego.box, now.previous_ego.box
+    gap = collisions.gaps(ego, actors)
+    contacts, count = collisions.record(
+        tally.contacts,
+        tally.contact_count,
+        world,
+        now.tick,
+        now.ego,
+        actors,
+        jnp.where(scored, gap, jnp.inf),
+        rules.collision,
+    )
+    off_road = road.is_off_road(world, ego)
+    moved = jnp.where(now.tick > WARMUP_TICKS, norm(ego.x - before.x, ego.y - before.y), 0.0)
+    return Tally(
+        contacts=contacts,
+        contact_count=count,
+        clearance_m=jnp.min(gap),
+        red_lights=red_lights.record(tally.red_lights, world, now.tick, ego, now.lights, scored),
+        driven_m=tally.driven_m + moved,
+        off_road_m=tally.off_road_m + jnp.where(off_road | tally.off_road, moved, 0.0),
+        off_road=off_road,
+    )
+
+
+def frame(tally: Tally, ego: Ego, actors: Actors) -> Frames:
+    """What the metrics that finish after the episode need of this tick."""
+    return Frames(
+        ego=jnp.stack([*ego.xy, ego.heading, ego.speed, ego.accel, ego.steer, ego.yaw_rate]),
+        clearance_m=tally.clearance_m,
+        off_road_m=tally.off_road_m,
+        vehicles=efficiency.pack(actors),
+    )
+
+
+def penalties(tally: Tally, rules: Rules) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, ""]]:
+    """P_col, P_off and P_TL so far."""
+    return (
+        collisions.penalty(tally.contacts, rules.penalty),
+        1 - ratio(tally.off_road_m, tally.driven_m),
+        rules.penalty.red_light ** red_lights.charges(tally.red_lights),
+    )
