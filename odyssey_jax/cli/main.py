@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
+from odyssey_jax.cli import import_
 from odyssey_jax.errors import InputError
 
-COMMANDS: dict[str, Callable[..., int]] = {}
+COMMANDS: dict[str, Callable[..., int]] = {
+    "import": import_.run,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

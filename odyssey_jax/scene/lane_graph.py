@@ -49,6 +49,15 @@ def end_directions(line: Points) -> Points:
     return steps / np.hypot(*steps.T)[:, None]
 
 
+def mean_line(lines: Sequence[Points]) -> Points:
+    """The mean of lines that run side by side, with a vertex about every metre."""
+    lengths = [arc_lengths(line)[-1] for line in lines]
+    share = np.linspace(0.0, 1.0, int(max(lengths)) + 2)
+    return np.mean(
+        [point_at(line, share * length) for line, length in zip(lines, lengths, strict=True)], axis=0
+    )
+
+
 def links(lanes: Sequence[Lane]) -> list[tuple[int, int]]:
     """(lane, successor) as positions in `lanes`."""
     position = {lane.id: index for index, lane in enumerate(lanes)}

@@ -77,17 +77,9 @@ def _roadblock_roads(lanes: Sequence[Lane]) -> list[_Road]:
     ]
     node = lane_graph.components(2 * len(members), ports).tolist()
     return [
-        _Road(_mean_line(lines), node[2 * index], node[2 * index + 1], len(lines))
+        _Road(lane_graph.mean_line(lines), node[2 * index], node[2 * index + 1], len(lines))
         for index, lines in enumerate(members.values())
     ]
-
-
-def _mean_line(lines: Sequence[Points]) -> Points:
-    lengths = [arc_lengths(line)[-1] for line in lines]
-    share = np.linspace(0.0, 1.0, int(max(lengths) / STEP_M) + 2)
-    return np.mean(
-        [point_at(line, share * length) for line, length in zip(lines, lengths, strict=True)], axis=0
-    )
 
 
 def _headings(line: Points) -> np.ndarray:

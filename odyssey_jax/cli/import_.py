@@ -1,0 +1,116 @@
+"""`odyssey import FORMAT`: turn logs into scene files.
+
+A format is an entry of `FORMATS`: a function whose parameters are its options and whose docstring is its
+help. It saves its scenes through a `Batch`, and imports its reader only when it runs.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Union
+
+import tyro
+
+from odyssey_jax.cli.batch import Batch
+
+
+def scenarionet(source: Path, /, *, out: Path, osm: Path | None = None) -> int:
+    """ScenarioNet or MetaDrive scenarios, converted from nuScenes, Waymo, nuPlan or Argoverse 2.
+
+    Args:
+        source: A .pkl file, or a folder that is searched for them.
+        out: The folder for the scene files.
+        osm: An OpenStreetMap extract. Routes then follow its roads, not a graph derived from the lanes.
+    """
+    from odyssey_jax.sources.scenarionet import find_logs, read_scene
+    from odyssey_jax.sources.sd_source import graph_source
+
+    logs, graph_for = find_logs(source), graph_source(osm)
+    return Batch(out).save_each(logs, lambda log: read_scene(log, graph_for=graph_for))
+
+
+def av2(source: Path, /, *, out: Path, osm: Path | None = None) -> int:
+    """Argoverse 2 sensor logs and motion-forecasting scenarios.
+
+    Args:
+        source: A log's folder, a scenario's .parquet file, or a folder that is searched for both.
+        out: The folder for the scene files.
+        osm: An OpenStreetMap extract. Routes then follow its roads, not a graph derived from the lanes.
+    """
+    from odyssey_jax.sources.av2 import find_logs, read_scene
+    from odyssey_jax.sources.sd_source import graph_source
+
+    logs, graph_for = find_logs(source), graph_source(osm)
+    return Batch(out).save_each(logs, lambda log: read_scene(log, graph_for=graph_for))
+
+
+def nuplan(
+    source: Path,
+    /,
+    *,
+    maps: Path,
+    out: Path,
+    osm: Path | None = None,
+    start: str | None = None,
+    seconds: float = 100.0,
+    tags: tuple[str, ...] = (),
+) -> int:
+    """Windows of nuPlan logs, with their maps and signals.
+
+    Args:
+        source: A .db file, or a folder that is searched for them.
+        maps: The unpacked nuplan-maps-v1.1.zip.
+        out: The folder for the scene files.
+        osm: An OpenStreetMap extract. Routes then follow its roads, not a graph derived from the lanes.
+        start: Take one window, from this second of the log or this lidar token. Default: all, end to end.
+        seconds: The length of a window.
+        tags: Keep only windows with one of these nuPlan scenario types, such as starting_left_turn.
+    """
+    from odyssey_jax.scene.file import find_files
+    from odyssey_jax.sources.nuplan.city import Maps
+    from odyssey_jax.sources.nuplan.log import Log
+    from odyssey_jax.sources.nuplan.scenes import read_window, windows
+    from odyssey_jax.sources.sd_source import graph_source
+
+    paths, cities, graph_for, batch = find_files(source, ["*.db"]), Maps(maps), graph_source(osm), Batch(out)
+    for path in paths:
+        with batch.reading(path):
+            log = Log(path)
+            for window in windows(log, seconds=seconds, start=start, tags=tags):
+                with batch.reading(path):
+                    batch.save(read_window(log, window, maps=cities, graph_for=graph_for), path)
+    return batch.finish()
+
+
+def odyssey(source: Path, /, *, maps: Path, release: Path, out: Path) -> int:
+    """The official benchmark's scenes, as ADRLAB/odyssey-scenes publishes them.
+
+    Args:
+        source: The download, or one scene's folder in it.
+        maps: The unpacked nuplan-maps-v1.1.zip.
+        release: A checkout of SNU-ADR/Odyssey, for its road graphs and signal timetables.
+        out: The folder for the scene files.
+    """
+    from odyssey_jax.sources.nuplan.city import Maps
+    from odyssey_jax.sources.odyssey.release import Release
+    from odyssey_jax.sources.odyssey.scenes import find_folders, read_scene
+
+    folders, cities, data = find_folders(source), Maps(maps), Release(release)
+    return Batch(out).save_each(folders, lambda folder: read_scene(folder, maps=cities, release=data))
+
+
+FORMATS: dict[str, Callable[..., int]] = {
+    "scenarionet": scenarionet,
+    "nuplan": nuplan,
+    "odyssey": odyssey,
+    "av2": av2,
+}
+
+# tyro calls the function that the user chose, and hands `run` its result.
+_Chosen: Any = Union[  # noqa: UP007
+    tuple(Annotated[Any, tyro.conf.subcommand(name, constructor=read)] for name, read in FORMATS.items())
+]
+
+
+def run(exit_code: Annotated[_Chosen, tyro.conf.arg(name="")]) -> int:
+    """Turn driving logs into scene files. Bad logs are reported, and the others are still imported."""
+    return exit_code

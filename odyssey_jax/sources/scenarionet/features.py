@@ -1,0 +1,125 @@
+"""The map features and the lights of a ScenarioNet scenario."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import shapely
+
+from odyssey_jax.geometry.polyline import Points, without_repeats
+from odyssey_jax.scene.completion import polygon_parts
+from odyssey_jax.scene.types import Area, AreaKind, Lane, Light, RoadMap, Signal
+from odyssey_jax.sources.reading import finite, outline
+
+Features = Mapping[str, Mapping[str, Any]]
+
+_CONNECTOR = "LANE_SURFACE_UNSTRUCTURE"
+_CAR_LANES = ("LANE_SURFACE_STREET", "LANE_FREEWAY", "LANE_UNKNOWN", _CONNECTOR)
+_AREAS = {
+    "CROSSWALK": AreaKind.CROSSWALK,
+    "ROAD_EDGE_SIDEWALK": AreaKind.WALKWAY,
+    "DRIVEWAY": AreaKind.DRIVABLE,
+}
+_WITH_SPEED_LIMITS = ("waymo", "nuplan")  # the other converters write a placeholder
+_LIGHTS = {  # a flashing red is a stop sign, which may be passed, so it stays UNKNOWN
+    **dict.fromkeys(("TRAFFIC_LIGHT_GREEN", "LANE_STATE_GO", "LANE_STATE_ARROW_GO"), Light.GREEN),
+    **dict.fromkeys(("TRAFFIC_LIGHT_RED", "LANE_STATE_STOP", "LANE_STATE_ARROW_STOP"), Light.RED),
+    **dict.fromkeys(
+        (
+            "TRAFFIC_LIGHT_YELLOW",
+            "LANE_STATE_CAUTION",
+            "LANE_STATE_ARROW_CAUTION",
+            "LANE_STATE_FLASHING_CAUTION",
+        ),
+        Light.YELLOW,
+    ),
+}
+SURFACE_MARGIN_M = 50.0  # kept around the lanes; nuScenes files outline their whole city
+
+
+def read_road(features: Features, *, dataset: str) -> RoadMap:
+    """The lanes for cars, the road surface, crosswalks and walkways."""
+    features = {str(id_): feature for id_, feature in features.items()}
+    lanes = _lanes(features, dataset)
+    areas = [
+        Area(id=id_, kind=_AREAS[feature["type"]], polygon=polygon)
+        for id_, feature in features.items()
+        if feature["type"] in _AREAS and (polygon := outline(_points(features, id_, "polygon"))) is not None
+    ]
+    if lanes:
+        xy = np.concatenate([lane.centerline for lane in lanes])
+        nearby = shapely.box(*xy.min(axis=0) - SURFACE_MARGIN_M, *xy.max(axis=0) + SURFACE_MARGIN_M)
+        surface = shapely.build_area(shapely.node(shapely.MultiLineString(list(_rings(features))))) & nearby
+        areas += [
+            Area(id=f"surface-{number}", kind=AreaKind.DRIVABLE, polygon=polygon)
+            for number, polygon in enumerate(polygon_parts(surface))
+        ]
+    return RoadMap(lanes=tuple(lanes), areas=tuple(areas))
+
+
+def read_signals(lights: Features, road: RoadMap, rows: np.ndarray) -> list[Signal]:
+    """The lights of the map's lanes on these rows. Those of cycle lanes are left out with their lanes."""
+    starts = {lane.id: lane.centerline[0] for lane in road.lanes}
+    signals = {}
+    for id_, light in lights.items():
+        if (lane := str(light.get("lane", id_))) in starts:
+            colours = light["state"]["object_state"]
+            state = np.array([_LIGHTS.get(colours[row], Light.UNKNOWN) for row in rows], np.int8)
+            stop = light.get("stop_point")
+            xy = starts[lane] if stop is None else np.asarray(stop, np.float64).ravel()[:2]
+            signals[lane] = Signal(connector=lane, xy=xy, state=state)
+    return list(signals.values())
+
+
+def _lanes(features: Features, dataset: str) -> list[Lane]:
+    """A lane of a single point is dropped, and the lanes before it lead to those after it."""
+    lines = {
+        id_: _points(features, id_, "polyline") for id_, f in features.items() if f["type"] in _CAR_LANES
+    }
+    exits = {id_: [str(exit_) for exit_ in features[id_].get("exit_lanes", ())] for id_ in lines}
+    points = {id_ for id_, line in lines.items() if len(line) < 2}
+    return [
+        Lane(
+            id=id_,
+            centerline=line,
+            polygon=outline(_points(features, id_, "polygon")),
+            # Older nuScenes files type connectors as lanes, but give only lanes an outline.
+            is_connector=features[id_]["type"] == _CONNECTOR
+            or (dataset == "nuscenes" and "polygon" not in features[id_]),
+            successors=tuple(
+                dict.fromkeys(
+                    far for near in exits[id_] for far in (exits[near] if near in points else [near])
+                )
+            ),
+            speed_limit_mps=_speed_limit(features[id_]) if dataset in _WITH_SPEED_LIMITS else None,
+        )
+        for id_, line in lines.items()
+        if id_ not in points
+    ]
+
+
+def _speed_limit(lane: Mapping[str, Any]) -> float | None:
+    limit = lane.get("speed_limit_mps") or (lane.get("speed_limit_kmh") or 0.0) / 3.6
+    return float(limit) if limit > 0 else None
+
+
+def _rings(features: Features) -> Iterator[Points]:
+    """The `boundary_*` features are typed as white lines, but outline the road surface and its holes.
+
+    A ring may come in several features that follow each other.
+    """
+    ring = np.zeros((0, 2))
+    for id_ in features:
+        if id_.startswith("boundary_"):
+            ring = np.vstack([ring, _points(features, id_, "polyline")])
+            if len(ring) > 3 and (ring[0] == ring[-1]).all():
+                yield ring
+                ring = ring[:0]
+
+
+def _points(features: Features, id_: str, key: str) -> Points:
+    """Lists or arrays, with or without a third column."""
+    values = features[id_].get(key)
+    if values is None or len(values) == 0:
+        return np.zeros((0, 2))
+    return without_repeats(finite(np.asarray(values)[:, [0, 1]], f"the {key} of map_features[{id_!r}]"))

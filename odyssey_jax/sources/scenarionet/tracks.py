@@ -1,0 +1,121 @@
+"""The ego and the actors of a ScenarioNet scenario."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.geometry.polyline import wrap
+from odyssey_jax.scene.types import ActorKind, EgoLog, Track
+from odyssey_jax.scene.validation import check_size
+from odyssey_jax.sources.reading import check_rate, ego_from_rear_axle, finite
+
+_KINDS = {
+    "VEHICLE": ActorKind.VEHICLE,
+    "PEDESTRIAN": ActorKind.PEDESTRIAN,
+    "CYCLIST": ActorKind.BICYCLE,
+    "TRAFFIC_CONE": ActorKind.CONE,
+    "TRAFFIC_BARRIER": ActorKind.BARRIER,
+}
+
+# The converter takes a nuScenes ego from the CAN bus, and from the key frames where that ends early.
+SEAM_ROWS = 10  # how near the end the two may meet
+SEAM_M = 0.25  # a step that differs this much from the usual one is the seam
+
+
+class Log:
+    """The tracks of a scenario, on the rows on which its ego is valid."""
+
+    def __init__(self, scenario: Mapping[str, Any]) -> None:
+        self._tracks = {str(id_): track for id_, track in scenario["tracks"].items()}
+        self._metadata = scenario["metadata"]
+        self._ego_id = str(self._metadata["sdc_id"])
+        self.dataset = str(self._metadata.get("dataset", ""))
+        if self._ego_id not in self._tracks:
+            raise InputError(f"metadata['sdc_id'] names the track {self._ego_id!r}, which is missing")
+        self._length = len(self._tracks[self._ego_id]["state"]["valid"])
+        self.rows = np.flatnonzero(self._state(self._ego_id, "valid")[:, 0])
+        check_size(rows=len(self.rows), tracks=len(self._tracks) - 1)
+        if len(gaps := self.rows[:-1][np.diff(self.rows) > 1]):
+            raise InputError(f"the ego's track has a gap: it is not valid on row {gaps[0] + 1}")
+        if "ts" in self._metadata:
+            check_rate(np.asarray(self._metadata["ts"], np.float64))
+
+    def ego(self) -> EgoLog:
+        """The ego's own size is not read: the benchmark has one box for all."""
+        xy = self._values(self._ego_id, "position", self.rows, columns=2)
+        heading = self._values(self._ego_id, "heading", self.rows)[:, 0]
+        if self.dataset == "nuscenes":
+            return ego_from_rear_axle(*_without_seam(xy, heading))
+        velocity = self._values(self._ego_id, "velocity", self.rows, columns=2)
+        if self.dataset == "av2":
+            return ego_from_rear_axle(xy, heading, velocity=velocity)
+        return EgoLog(xy=xy, heading=heading, velocity=velocity)  # Waymo and nuPlan give the box centre
+
+    def tracks(self, warnings: list[str]) -> list[Track]:
+        """The actors in file order. What is left out is noted in `warnings`."""
+        tracks, sizeless = [], 0
+        for id_ in self._tracks:
+            if id_ == self._ego_id:
+                continue
+            rows = self.rows[self._state(id_, "valid")[self.rows, 0] != 0]
+            size = np.hstack([self._values(id_, key, rows) for key in ("length", "width", "height")])
+            sized = (size[:, :2] > 0).all(axis=1)
+            sizeless += (~sized).sum()
+            if sized.any():
+                tracks.append(self._track(id_, rows[sized], np.maximum(size[sized], 0.0)))
+        if sizeless:
+            warnings.append(f"{sizeless} boxes without a size are left out")
+        return tracks
+
+    def shift(self) -> Float[np.ndarray, "2"]:
+        """What was added to the data set's coordinates to make the file's."""
+        if (stated := self._metadata.get("old_origin_in_current_coordinate")) is not None:
+            return finite(np.reshape(stated, (1, -1))[:, :2], "old_origin_in_current_coordinate").reshape(2)
+        if self.dataset == "nuscenes":  # invalid rows were zero, and were shifted with the rest
+            for id_ in self._tracks:
+                for filler in self._state(id_, "position")[self._state(id_, "valid")[:, 0] == 0, :2][:1]:
+                    return np.nan_to_num(filler)
+        return np.zeros(2)
+
+    def _track(self, id_: str, rows: np.ndarray, size: np.ndarray) -> Track:
+        velocity = self._values(id_, "velocity", rows, columns=2)
+        if self.dataset == "nuscenes":
+            # The last row before a gap says zero, and a collision with a stopped actor is the ego's fault.
+            follows = np.diff(rows, prepend=-2) == 1
+            last = np.flatnonzero(follows & ~np.r_[follows[1:], False])
+            velocity[last] = velocity[last - 1]
+        return Track(
+            id=id_,
+            kind=_KINDS.get(self._tracks[id_]["type"], ActorKind.OBJECT),
+            rows=rows - self.rows[0],
+            xy=self._values(id_, "position", rows, columns=2),
+            heading=self._values(id_, "heading", rows)[:, 0],
+            velocity=velocity,
+            size=size,
+        )
+
+    def _state(self, id_: str, key: str) -> Float[np.ndarray, "length columns"]:
+        state = self._tracks[id_]["state"]
+        if key not in state or len(state[key]) != self._length:
+            raise InputError(f"tracks[{id_!r}] needs a {key} for each of the {self._length} rows")
+        return np.asarray(state[key], np.float64).reshape(self._length, -1)
+
+    def _values(self, id_: str, key: str, rows: np.ndarray, *, columns: int = 1) -> np.ndarray:
+        return finite(
+            self._state(id_, key)[rows][:, range(columns)], f"the {key} of tracks[{id_!r}]", rows=rows
+        )
+
+
+def _without_seam(xy: np.ndarray, heading: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Replace a jump near the end, which is up to 2 m backwards, by the usual step."""
+    pose = np.column_stack([xy, np.unwrap(heading)])
+    steps = np.diff(pose[-SEAM_ROWS - 1 :], axis=0)
+    excess = steps - np.median(steps, axis=0)
+    seam = np.hypot(*excess[:, :2].T).argmax()
+    if np.hypot(*excess[seam, :2]) <= SEAM_M:
+        return xy, heading
+    pose[seam - SEAM_ROWS :] -= excess[seam]
+    return pose[:, :2], wrap(pose[:, 2])
