@@ -98,11 +98,30 @@ def odyssey(source: Path, /, *, maps: Path, release: Path, out: Path) -> int:
     return Batch(out).save_each(folders, lambda folder: read_scene(folder, maps=cities, release=data))
 
 
+def sumo(source: Path, /, *, out: Path, vehicles: tuple[str, ...] = ()) -> int:
+    """Eclipse SUMO runs: a network with its FCD output, route files and traffic light states.
+
+    Args:
+        source: A folder that is searched for these files, or one of them with the others beside it.
+        out: The folder for the scene files.
+        vehicles: The ids of the vehicles that become egos. By default, the 16 cars that drive farthest.
+    """
+    from odyssey_jax.sources.sumo.runs import Runs
+
+    runs, batch = Runs(source), Batch(out)
+    for fcd in runs.fcds:
+        with batch.reading(fcd):
+            for scene in runs.scenes(fcd, vehicles=vehicles):
+                batch.save(scene, fcd)
+    return batch.finish()
+
+
 FORMATS: dict[str, Callable[..., int]] = {
     "scenarionet": scenarionet,
     "nuplan": nuplan,
     "odyssey": odyssey,
     "av2": av2,
+    "sumo": sumo,
 }
 
 # tyro calls the function that the user chose, and hands `run` its result.

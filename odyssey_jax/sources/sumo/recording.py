@@ -96,7 +96,7 @@ def read_recording(fcd: Path, *, types: Iterable[Path], lights: Iterable[Path]) 
     """Read FCD as XML or Parquet, with the files that define vehicle types and those of light states."""
     bodies = _read_types(types)
     with reading(fcd, "SUMO's FCD output"):
-        table = _read_parquet(fcd) if fcd.suffix == ".parquet" else _read_xml(fcd)
+        table = _without_riders(_read_parquet(fcd, bodies) if fcd.suffix == ".parquet" else _read_xml(fcd))
         values = table[["time", "x", "y", "angle"]].to_numpy(float)
         if len(np.unique(values[:, 0])) < 2:
             raise InputError("it has no vehicles, or only one time step")
@@ -122,9 +122,16 @@ def read_recording(fcd: Path, *, types: Iterable[Path], lights: Iterable[Path]) 
     return Recording(tuple(passages), _read_switches(lights), tuple(warnings))
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+def _without_riders(table: pd.DataFrame) -> pd.DataFrame:
+    """SUMO lists a passenger after the vehicle, at the same place."""
+    return table[~(table.person.astype(bool) & table.duplicated(["time", "x", "y"]))]
+
+
+def _read_parquet(path: Path, bodies: Mapping[str, Body]) -> pd.DataFrame:
+    """Here, only its type says that an actor is a person."""
     table = pd.read_parquet(path).rename(columns=lambda name: name.rpartition("_")[2])
-    return table.dropna(subset="id").assign(person=False)  # there, only its type says what a person is
+    walkers = [name for name, body in bodies.items() if body.kind == ActorKind.PEDESTRIAN]
+    return table.assign(person=table["type"].isin(walkers)).dropna(subset="id")
 
 
 def _read_xml(path: Path) -> pd.DataFrame:
@@ -133,15 +140,13 @@ def _read_xml(path: Path) -> pd.DataFrame:
     for step in elements(path):
         if step.tag != "timestep":
             continue
-        time, taken = _seconds(step.attrib["time"]), set()
+        time = _seconds(step.attrib["time"])
         for actor in step:
             fields, person = actor.attrib, actor.tag == "person"
-            if actor.tag == "vehicle" or (person and (fields["x"], fields["y"]) not in taken):  # no riders
+            if person or actor.tag == "vehicle":
                 pose = float(fields["x"]), float(fields["y"]), float(fields["angle"])
                 default = "DEFAULT_PEDTYPE" if person else "DEFAULT_VEHTYPE"
                 rows.append((time, fields["id"], person, fields.get("type", default), *pose))
-            if actor.tag == "vehicle":
-                taken.add((fields["x"], fields["y"]))
         step.clear()
         if len(rows) > 100_000:  # tuples take five times the memory of a table
             chunks.append(pd.DataFrame(rows, columns=columns))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from os.path import commonpath
+from os.path import relpath
 from pathlib import Path
 
 from pyarrow.parquet import read_schema
@@ -13,12 +13,13 @@ from odyssey_jax.scene.file import find_files
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sources.sumo.drives import SCENE_ROWS, Drive, cut_scene
 from odyssey_jax.sources.sumo.files import reading, root_tag
-from odyssey_jax.sources.sumo.network import CAR_CLASSES, Network
+from odyssey_jax.sources.sumo.network import Network
 from odyssey_jax.sources.sumo.recording import Recording, read_recording
 
 PATTERNS = ("*.xml", "*.xml.gz", "*.parquet")
 DRIVES_PER_RUN = 16
 MIN_ROWS = 50  # the warm-up, and a few seconds to score
+EGO_CLASSES = ("passenger", "private", "taxi", "evehicle")
 _ROLES = {
     "net": "network",
     "fcd-export": "fcd",
@@ -28,50 +29,50 @@ _ROLES = {
 }
 
 
-def read_runs(source: Path, *, vehicles: Sequence[str] = ()) -> Iterator[Scene]:
-    """A scene for each of these vehicles, or else for each run's cars that drive farthest in 100 s.
+class Runs:
+    """The SUMO files in a folder at any depth, or those beside one file. `fcds` has one path for each run."""
 
-    `source` is a folder, or a file in one. If that file is FCD output, the folder's other runs are left out.
-    """
-    files: dict[str | None, list[Path]] = defaultdict(list)
-    named = [_role(path) for path in find_files(source, PATTERNS) if path == source]
-    folder = source.parent if named else source
-    for path in find_files(folder, PATTERNS):
-        files[_role(path)].append(path)
-    if not files["fcd"]:
-        raise InputError(
-            f"{folder}: no FCD output here; run SUMO with --fcd-output fcd.xml --step-length 0.1"
-        )
-    for fcd in [source] if named == ["fcd"] else files["fcd"]:
-        networks = [source] if named == ["network"] else _nearest(files["network"], fcd)
+    def __init__(self, source: Path) -> None:
+        paths = find_files(source, PATTERNS)
+        self._folder = source if source.is_dir() else source.parent
+        if not source.is_dir():
+            paths = sorted(path for pattern in PATTERNS for path in self._folder.glob(f"[!.]{pattern}"))
+        self._files: dict[str | None, list[Path]] = defaultdict(list)
+        for path in paths:
+            self._files[_role(path)].append(path)
+        if not source.is_dir() and (role := _role(source)) in ("fcd", "network"):
+            self._files[role] = [source]
+        self.fcds = self._files["fcd"]
+        if not self.fcds:
+            raise InputError(
+                f"{self._folder}: no FCD output here; run SUMO with --fcd-output fcd.xml --step-length 0.1"
+            )
+
+    def scenes(self, fcd: Path, *, vehicles: Sequence[str] = ()) -> Iterator[Scene]:
+        """A scene for each of these vehicles, or else for the run's cars that drive farthest in 100 s."""
+        networks = _nearest(self._files["network"], fcd)
         if len(networks) != 1:
-            found = ", ".join(map(str, networks)) or f"none in {folder}"
-            raise InputError(f"{fcd} needs one SUMO network (.net.xml) beside it; found {found}")
-        recording = read_recording(fcd, types=files["types"], lights=_nearest(files["lights"], fcd))
-        run = "-".join((folder.resolve().name, *fcd.relative_to(folder).parts))
-        yield from _scenes(
-            fcd, Network(networks[0]), recording, vehicles, run.removesuffix(".gz").rpartition(".")[0]
-        )
-
-
-def _scenes(
-    fcd: Path, network: Network, recording: Recording, vehicles: Sequence[str], run: str
-) -> Iterator[Scene]:
-    warnings = list(recording.warnings)
-    if {light.getID() for light in network.net.getTrafficLights()} - recording.switches.keys():
-        warnings.append(
-            "some traffic lights have no recorded states, so they are not scored; use SaveTLSStates"
-        )
-    sd_graph = network.sd_graph()
-    for drive in _drives(fcd, recording, vehicles):
-        yield cut_scene(
-            drive,
-            network,
-            recording,
-            name=f"{run}-{drive.passage.id}",
-            sd_graph=sd_graph,
-            provenance={"source": "sumo", "file": fcd.name, "warnings": warnings},
-        )
+            found = ", ".join(map(str, networks)) or f"none in {self._folder}"
+            raise InputError(f"{fcd}: it needs one SUMO network (.net.xml) near it; found {found}")
+        network = Network(networks[0])
+        types = sorted(self._files["types"], key=lambda path: _distance(path, fcd), reverse=True)
+        recording = read_recording(fcd, types=types, lights=_nearest(self._files["lights"], fcd))
+        warnings = list(recording.warnings)
+        if {light.getID() for light in network.net.getTrafficLights()} - recording.switches.keys():
+            warnings.append(
+                "traffic lights without recorded states are not scored; add a SaveTLSStates event"
+            )
+        run = "-".join(fcd.relative_to(self._folder).parts).removesuffix(".gz").rpartition(".")[0]
+        sd_graph = network.sd_graph()
+        for drive in _drives(fcd, recording, vehicles):
+            yield cut_scene(
+                drive,
+                network,
+                recording,
+                name=f"{self._folder.resolve().name}-{run}-{drive.passage.id}",
+                sd_graph=sd_graph,
+                provenance={"source": "sumo", "file": fcd.name, "warnings": warnings},
+            )
 
 
 def _drives(fcd: Path, recording: Recording, vehicles: Sequence[str]) -> list[Drive]:
@@ -80,11 +81,7 @@ def _drives(fcd: Path, recording: Recording, vehicles: Sequence[str]) -> list[Dr
         Drive(passage, range(passage.first_row, min(passage.end_row, passage.first_row + SCENE_ROWS)))
         for passage in recording.passages
         if len(passage.xy) >= MIN_ROWS
-        and (
-            passage.id in vehicles
-            if vehicles
-            else passage.body.vehicle_class in CAR_CLASSES - {"bus", "truck"}
-        )
+        and (passage.id in vehicles if vehicles else passage.body.vehicle_class in EGO_CLASSES)
     ]
     longest: dict[str, Drive] = {}
     for drive in sorted(drives, key=lambda drive: -drive.length_m):
@@ -105,6 +102,11 @@ def _role(path: Path) -> str | None:
 
 
 def _nearest(files: Sequence[Path], fcd: Path) -> list[Path]:
-    """The files that share the deepest folder with this one, and lie least deep within it."""
-    distance = {path: (-len(commonpath([path.parent, fcd.parent])), len(path.parts)) for path in files}
-    return [path for path in files if distance[path] == min(distance.values())]
+    least = min((_distance(path, fcd) for path in files), default=None)
+    return [path for path in files if _distance(path, fcd) == least]
+
+
+def _distance(path: Path, fcd: Path) -> tuple[int, int]:
+    """How many folders lead up from the FCD file to one that holds both, and then down to the other."""
+    steps = Path(relpath(path.parent, fcd.parent)).parts
+    return steps.count(".."), len(steps)
