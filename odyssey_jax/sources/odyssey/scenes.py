@@ -10,6 +10,7 @@ import shapely
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.polyline import Points, project
 from odyssey_jax.rules import COARSE_STRIDE, EndRules, SectionRules
+from odyssey_jax.scene.file import find_files
 from odyssey_jax.scene.route_roadblocks import route_roadblocks
 from odyssey_jax.scene.types import AreaKind, RoadMap, Route, Scene, SDEdge
 from odyssey_jax.scene.validation import ROUTE_TOLERANCE_M, check_lines, validate
@@ -37,6 +38,11 @@ BENCHMARK_MAPS = {
 }
 OPEN_GATE_SCENES = (41, 45, 75)  # in reactive mode, their actors may spawn right ahead of the ego
 _FILES = ("scenario.pkl", "route.npz", "tl_control.json")
+
+
+def find_folders(source: Path) -> list[Path]:
+    """The scene folders in a download, those that lack a file included."""
+    return sorted({file.parent for file in find_files(source, _FILES)})
 
 
 def read_scene(folder: Path, *, maps: nuplan.Maps, release: Release) -> Scene:
