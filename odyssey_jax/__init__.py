@@ -1,1 +1,52 @@
-"""Closed-loop evaluation of driving planners over long routes, in pure JAX."""
+"""Closed-loop evaluation of driving planners over long routes, in pure JAX.
+
+Names load on first use, so that the command line starts without JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from odyssey_jax.api import evaluate, load_scenes
+    from odyssey_jax.episode.prepare import prepare
+    from odyssey_jax.episode.rollout import rollout
+    from odyssey_jax.episode.tick import reset, step
+    from odyssey_jax.errors import InputError
+    from odyssey_jax.metrics.score import Score, score
+    from odyssey_jax.rules import Rules
+    from odyssey_jax.runner.results import Results
+    from odyssey_jax.scene.file import save_scene
+    from odyssey_jax.scene.types import Scene
+    from odyssey_jax.sim.observation import observe
+    from odyssey_jax.world.interfaces import Observation, Planner
+    from odyssey_jax.world.state import End, State, Trace
+    from odyssey_jax.world.tables import World
+
+_EXPORTS = {
+    "api": ("evaluate", "load_scenes"),
+    "episode.prepare": ("prepare",),
+    "episode.rollout": ("rollout",),
+    "episode.tick": ("reset", "step"),
+    "errors": ("InputError",),
+    "metrics.score": ("Score", "score"),
+    "rules": ("Rules",),
+    "runner.results": ("Results",),
+    "scene.file": ("save_scene",),
+    "scene.types": ("Scene",),
+    "sim.observation": ("observe",),
+    "world.interfaces": ("Observation", "Planner"),
+    "world.state": ("End", "State", "Trace"),
+    "world.tables": ("World",),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -49,20 +49,21 @@ def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> 
     """`compute()` if `needed`, else `otherwise`. A batch computes it only when some episode needs it."""
     otherwise = lax.stop_gradient(otherwise)
     return lax.cond(
-        _any_in_batch(needed),
+        any_in_batch(needed),
         lambda: select(needed, lax.stop_gradient(compute()), otherwise),
         lambda: otherwise,
     )
 
 
 @jax.custom_batching.custom_vmap
-def _any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """The flag itself, or under `vmap` whether any episode has it, so that `lax.cond` stays a branch."""
     return flag
 
 
-@_any_in_batch.def_vmap
+@any_in_batch.def_vmap
 def _reduce_over_batch(_size: int, _batched: Any, flags: Bool[Array, " batch"]) -> tuple[Array, bool]:
-    return _any_in_batch(jnp.any(flags)), False
+    return any_in_batch(jnp.any(flags)), False
 
 
 def in_blocks(compute: Callable[[Any], T], inputs: Any, count: Int[Array, ""], *, size: int) -> T:

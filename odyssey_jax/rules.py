@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from flax import struct
 
+from odyssey_jax.errors import InputError
+
 # The clock and the ego's body define the scene format as well, so they are not options.
 DT = 0.1  # s; the period of the world, the planner and the controller
 WARMUP_TICKS = 15  # the controller follows the log until this tick, and scoring starts on it
@@ -110,7 +112,7 @@ class PenaltyRules(struct.PyTreeNode, kw_only=True):
     red_light: float = 0.7
     wrong_lane: float = 0.7
     late_lane_change: float = 0.9
-    lane_change_m: float = _static(10.0)  # nearer to the stop line is late; the log is judged by it too
+    lane_change_m: float = 10.0  # nearer to the stop line is late; the log is judged by it too
 
 
 class ComfortRules(struct.PyTreeNode, kw_only=True):
@@ -164,7 +166,6 @@ class Rules(struct.PyTreeNode, kw_only=True):
         return (
             *((f"sections.{name}", value) for name, value in vars(self.sections).items()),
             ("end.deviation_m", self.end.deviation_m),
-            ("penalty.lane_change_m", self.penalty.lane_change_m),
         )
 
     def _digest(self) -> str:
@@ -173,3 +174,12 @@ class Rules(struct.PyTreeNode, kw_only=True):
 
 
 PRESETS = {"official": Rules.official}
+
+
+def as_rules(rules: str | Rules) -> Rules:
+    """The preset of this name, or the rules themselves."""
+    if isinstance(rules, Rules):
+        return rules
+    if not isinstance(rules, str) or rules not in PRESETS:
+        raise InputError(f"rules are a Rules or one of {', '.join(PRESETS)}, not {rules!r}")
+    return PRESETS[rules]()

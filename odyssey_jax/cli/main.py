@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from odyssey_jax.cli import import_
+from odyssey_jax.cli import eval, generate, import_
 from odyssey_jax.errors import InputError
 
 COMMANDS: dict[str, Callable[..., int]] = {
+    "eval": eval.run,
     "import": import_.run,
+    "generate": generate.run,
 }
 
 

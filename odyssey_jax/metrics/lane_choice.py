@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from odyssey_jax.geometry.boxes import Boxes
-from odyssey_jax.geometry.frames import into_axes, norm, ratio
+from odyssey_jax.geometry.frames import into_axes, norm, ratio, wrap
 from odyssey_jax.geometry.shapes import Shapes, bounds_hold, bounds_meet, bounds_of
 from odyssey_jax.loops import first_true, for_each, in_blocks, last_true, select, take
-from odyssey_jax.world.tables import RouteLanes, StopLines
+from odyssey_jax.rules import COARSE_STRIDE, WARMUP_TICKS
+from odyssey_jax.world.bodies import Ego
+from odyssey_jax.world.tables import RouteLanes, World
 
 NONE = -1  # the label of a frame that is in no route lane
 SNAP_M = 0.25
@@ -30,11 +31,6 @@ class Drive(NamedTuple):
     cos: Float[Array, " frames"]
     sin: Float[Array, " frames"]
 
-    @classmethod
-    def of(cls, box: Boxes) -> "Drive":
-        """The drive of these boxes. No gradient passes."""
-        return lax.stop_gradient(cls(box.x, box.y, box.cos, box.sin))
-
 
 class Crossings(NamedTuple):
     """The verdict at each stop line."""
@@ -45,10 +41,30 @@ class Crossings(NamedTuple):
     prepared_m: Float[Array, " stop_lines"]  # how far before the line the ego entered an approach lane
 
 
-def judge(
-    shapes: Shapes, lanes: RouteLanes, lines: StopLines, drive: Drive, count: Int[Array, ""], in_time_m: float
-) -> Crossings:
+def judge_against_log(
+    world: World, ego: Ego, count: Int[Array, ""], in_time_m: float
+) -> tuple[Bool[Array, " stop_lines"], Crossings]:
+    """The stop lines that count, which are those where the log earns full credit, and the ego's verdict there."""
+    last = (world.log.rows - 1) // COARSE_STRIDE * COARSE_STRIDE
+    tick = jnp.minimum(WARMUP_TICKS + jnp.arange(len(ego.heading)), last)
+    since = tick % COARSE_STRIDE
+    before, after = (
+        world.log.poses[:, jnp.minimum(tick - since + rows, last)] for rows in (0, COARSE_STRIDE)
+    )
+    change = (after - before).at[2].set(wrap(after[2] - before[2]))
+    boxes = Ego.at((before + change * since[None] / COARSE_STRIDE).T).box, ego.box
+    drives = Drive(*(jnp.stack([getattr(box, field) for box in boxes]) for field in Drive._fields))
+    drives, in_time_m = lax.stop_gradient((drives, in_time_m))
+    both = lax.map(
+        lambda pair: _judge(world, *pair, in_time_m), (drives, jnp.stack([last - WARMUP_TICKS + 1, count]))
+    )
+    counts, own = both.credit[0] == 1, take(both, 1)
+    return counts, own._replace(reached=own.reached & counts)
+
+
+def _judge(world: World, drive: Drive, count: Int[Array, ""], in_time_m: float) -> Crossings:
     """Judge the first `count` frames at every stop line, in route order."""
+    shapes, lanes, lines = world.shapes, world.route_lanes, world.stop_lines
     exists = (lines.roadblock >= 0) & (count >= MIN_FRAMES)
     wanted = jnp.where(jnp.any(exists), count, 0)
     raw = in_blocks(lambda block: _labels(shapes, lanes, block), drive, wanted, size=_FRAMES_AT_ONCE)

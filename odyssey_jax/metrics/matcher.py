@@ -152,7 +152,7 @@ def decode(graph: Graph, lattice: Lattice, length: Float[Array, ""]) -> Match:
 
         def append(listing: tuple) -> tuple:
             top, edges, entered, _ = listing
-            edge = jnp.where(gap[index], target, next_edge(graph, graph.edges.end[edges[top]], target))
+            edge = next_edge(graph, graph.edges.end[edges[top]], target)
             return top + 1, edges.at[top + 1].set(edge), entered.at[top + 1].set(index), edge == target
 
         def unfinished(listing: tuple) -> Array:
@@ -171,9 +171,9 @@ def decode(graph: Graph, lattice: Lattice, length: Float[Array, ""]) -> Match:
 
 
 def next_edge(graph: Graph, node: Int[Array, "..."], target: Int[Array, ""]) -> Int[Array, "..."]:
-    """The first edge of the shortest way from a node onto the edge `target`."""
-    goal = graph.edges.start[target]
-    return jnp.where(node == goal, target, graph.next_edge[node, goal].astype(jnp.int32))
+    """The first edge of the shortest way from a node onto the edge `target`; that edge if there is none."""
+    first = graph.next_edge[node, graph.edges.start[target]].astype(jnp.int32)
+    return jnp.where(first < 0, target, first)
 
 
 def travel(graph: Graph, start: States, end: States) -> Values:

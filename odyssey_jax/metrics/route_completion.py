@@ -27,6 +27,7 @@ class Completion(NamedTuple):
     rc: Float[Array, ""]
     p_sd: Float[Array, ""]
     last_on_route: Int[Array, ""]  # the tick up to which the path keeps to the route
+    moved: Bool[Array, ""]  # whether it is long enough to be matched
 
 
 def completion(
@@ -67,6 +68,7 @@ def completion(
         rc=jnp.where(failed, jnp.nan, rc),
         p_sd=jnp.where(failed & ~deviated, jnp.nan, p_sd.astype(jnp.float32)),
         last_on_route=jnp.where(whole, steps, ticks[last_true(path.arc <= credited)]),
+        moved=moved,
     )
 
 

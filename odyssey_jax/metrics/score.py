@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import ratio
 from odyssey_jax.loops import take
@@ -21,6 +21,7 @@ class Evidence(struct.PyTreeNode):
     crossings: lane_choice.Crossings  # `reached` only at lines that count
     comfort: comfort.Comfort
     last_on_route: Int[Array, ""]
+    moved: Bool[Array, ""]
 
 
 class Score(struct.PyTreeNode):
@@ -60,12 +61,8 @@ def score(world: World, trace: Trace, rules: Rules) -> Score:
     route = completion(world, trace.ego.xy, trace.steps, trace.end, rules)
     p_col, p_off, p_tl = tally.penalties(trace.tally, rules)
 
-    lines, drive = world.stop_lines, lane_choice.Drive.of(ego.box)
-    crossings = lane_choice.judge(
-        world.shapes, world.route_lanes, lines, drive, frames, rules.penalty.lane_change_m
-    )
-    crossings = crossings._replace(reached=crossings.reached & lines.counts)
-    stops, reached = jnp.sum(lines.counts), jnp.sum(crossings.reached)
+    counts, crossings = lane_choice.judge_against_log(world, ego, frames, rules.penalty.lane_change_m)
+    stops, reached = jnp.sum(counts), jnp.sum(crossings.reached)
     credit = jnp.sum(crossings.credit, where=crossings.reached)
     late, wrong = (jnp.sum(crossings.reached & (crossings.credit == value)) for value in (0.5, 0.0))
     p_plc = rules.penalty.wrong_lane**wrong * rules.penalty.late_lane_change**late
@@ -96,5 +93,5 @@ def score(world: World, trace: Trace, rules: Rules) -> Score:
         plc_pass=reached - wrong,
         plc_late=late,
         plc_fail=wrong,
-        evidence=Evidence(crossings, ride, route.last_on_route),
+        evidence=Evidence(crossings, ride, route.last_on_route, route.moved),
     )

@@ -127,7 +127,6 @@ class StopLines(struct.PyTreeNode):
     roadblock: Int[Array, " stop_lines"] = padded_with(-1)  # position in the route's roadblocks
     compatible: Bool[Array, "stop_lines route_lanes"]
     approach: Bool[Array, "stop_lines route_lanes"]
-    counts: Bool[Array, " stop_lines"]  # whether the log earns full credit there
 
 
 class RouteLanes(struct.PyTreeNode):

@@ -1,0 +1,56 @@
+"""The one crossing from the host to the device."""
+
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+
+from odyssey_jax.episode.cache import cached_world
+from odyssey_jax.episode.tables.build import build_world
+from odyssey_jax.errors import InputError
+from odyssey_jax.rules import Rules
+from odyssey_jax.scene.file import scene_hash
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.scene.validation import validate
+from odyssey_jax.world.sizes import SIZE_CLASSES, axis_lengths, capacity, pad
+from odyssey_jax.world.tables import World
+
+
+def prepare(scenes: Scene | Iterable[Scene], *, rules: Rules | None = None, size: str | None = None) -> World:
+    """The World of one scene, or a batch of Worlds for `jax.vmap`.
+
+    A batch is padded to the smallest size class that holds all of its scenes. `size` asks for at least
+    that class, which is the cure for an episode that ends as `End.OVERFLOW`.
+    """
+    rules = Rules.official() if rules is None else rules
+    if size is not None and size not in SIZE_CLASSES:
+        raise InputError(f"size is one of {SIZE_CLASSES}, not {size!r}")
+    tables = [tables_of(scene, rules) for scene in ([scenes] if isinstance(scenes, Scene) else scenes)]
+    if not tables:
+        raise InputError("prepare needs at least one scene")
+    size = max([size or SIZE_CLASSES[0], *(table.size for table in tables)], key=SIZE_CLASSES.index)
+    worlds = [padded(table, size) for table in tables]
+    return jax.device_put(
+        worlds[0] if isinstance(scenes, Scene) else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
+    )
+
+
+def tables_of(scene: Scene, rules: Rules) -> World:
+    """A scene's World on the host, not yet padded, with the smallest size class that holds it."""
+    if not isinstance(scene, Scene):
+        raise InputError(f"expected a Scene, as load_scenes gives, not {type(scene).__name__}")
+    validate(scene)
+    world = cached_world(f"{scene_hash(scene)} {rules.prepared}", lambda: build_world(scene, rules))
+    needs = [*axis_lengths(world), ("slots", int(world.slots_wanted))]
+    for size in SIZE_CLASSES:
+        if not (excess := [(axis, length) for axis, length in needs if length > capacity(size, axis)]):
+            return world.replace(size=size, prepared_with=rules.prepared)
+    axis, length = excess[0]
+    raise InputError(
+        f"scene {scene.name!r} is too large: {length:,} {axis}, and the limit is {capacity(size, axis):,}"
+    )
+
+
+def padded(tables: World, size: str) -> World:
+    """The result of `tables_of`, filled up to a size class."""
+    return pad(tables, size).replace(size=size)

@@ -1,0 +1,90 @@
+"""A planner in the loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from odyssey_jax.episode.tick import check_plan, reset, step
+from odyssey_jax.loops import any_in_batch
+from odyssey_jax.metrics import tally
+from odyssey_jax.rules import Rules
+from odyssey_jax.sim.observation import observe
+from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic, as_planner
+from odyssey_jax.world.state import Frames, State, Trace
+from odyssey_jax.world.tables import World
+
+CHUNK_TICKS = 32  # between checks for the end, and between the checkpoints of a gradient
+
+
+class Loop(NamedTuple):
+    """The world's state and the planner's memory."""
+
+    state: State
+    memory: Any
+
+
+def rollout(
+    planner: Planner | Callable[[Observation], Plan],
+    world: World,
+    rules: Rules,
+    *,
+    traffic: str | Traffic = "nr",
+    key: PRNGKeyArray | None = None,
+) -> Trace:
+    """Drive one World to its end. `key` is for the planner's `init`."""
+    planner = as_planner(planner)
+    loop = begin(planner, world, rules, traffic, jax.random.key(0) if key is None else key)
+
+    @jax.checkpoint
+    def run(loop: Loop) -> tuple[Loop, tuple[Frames, Array]]:
+        return drive(planner, world, rules, loop)
+
+    def skip(loop: Loop) -> tuple[Loop, tuple[Frames, Array]]:
+        frames = jax.tree.map(
+            lambda value: jnp.broadcast_to(value, (CHUNK_TICKS, *value.shape)), frame_of(loop.state)
+        )
+        return loop, (frames, jnp.zeros(jax.eval_shape(run, loop)[1][1].shape))
+
+    def chunk(loop: Loop, _: None) -> tuple[Loop, tuple[Frames, Array]]:
+        return lax.cond(any_in_batch(~loop.state.done), run, skip, loop)
+
+    loop, chunks = lax.scan(chunk, loop, length=trace_ticks(world) // CHUNK_TICKS)
+    return trace_of(loop.state, *jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:]), chunks))
+
+
+def begin(planner: Planner, world: World, rules: Rules, traffic: str | Traffic, key: PRNGKeyArray) -> Loop:
+    """World and planner at tick 0."""
+    return Loop(reset(world, rules, traffic=traffic, inputs=planner.inputs), planner.init(key))
+
+
+def drive(
+    planner: Planner, world: World, rules: Rules, loop: Loop
+) -> tuple[Loop, tuple[Frames, Float[Array, "ticks poses 3"]]]:
+    """Run `CHUNK_TICKS` ticks, and give the frame and the plan that each started from."""
+
+    def tick(loop: Loop, _: None) -> tuple[Loop, tuple[Frames, Plan]]:
+        memory, plan = planner.plan(loop.memory, observe(world, loop.state, rules))
+        plan = check_plan(plan, planner.plan_dt)
+        state = step(world, loop.state, plan, rules, plan_dt=planner.plan_dt)
+        return Loop(state, memory), (frame_of(loop.state), jnp.where(loop.state.done, 0.0, plan))
+
+    return lax.scan(tick, loop, length=CHUNK_TICKS)
+
+
+def trace_ticks(world: World) -> int:
+    """How many frames a Trace of this size class has."""
+    return 2 * world.capacity("rows")
+
+
+def frame_of(state: State) -> Frames:
+    """What is recorded of one tick."""
+    return tally.frame(state.tally, state.ego, state.actors)
+
+
+def trace_of(state: State, frames: Frames, plans: Float[Array, "ticks poses 3"] | None = None) -> Trace:
+    """The Trace of an episode that ended in `state`."""
+    return Trace(frames, plans, state.tick, state.end, state.opened, state.progress, state.tally)

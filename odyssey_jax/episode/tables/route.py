@@ -1,0 +1,77 @@
+"""The SD route, and the span of it that the log covers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from odyssey_jax.episode.tables.alignment import align
+from odyssey_jax.episode.tables.frame import origin, rear_axle
+from odyssey_jax.geometry import polyline
+from odyssey_jax.geometry.segments import FAR, segment_table
+from odyssey_jax.rules import COARSE_STRIDE, WARMUP_TICKS
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.sim.guidance import VERTICES_PER_METRE
+from odyssey_jax.world.tables import Route
+
+MIN_SPAN_M = 0.5
+_HANDOFF = WARMUP_TICKS // COARSE_STRIDE
+
+
+class Span(NamedTuple):
+    """Arc lengths on the route [m]. Both are zero if the log covers none of it."""
+
+    start: float
+    end: float
+    trusted: bool  # whether the route fits the log
+
+
+def route_line(scene: Scene) -> polyline.Points:
+    """The route in the World's frame, thinned where a metre has more vertices than the searches allow."""
+    line = polyline.without_repeats(scene.route.xy - origin(scene))
+    kept = list(line[:VERTICES_PER_METRE])
+    for point in line[VERTICES_PER_METRE:]:
+        while len(kept) >= VERTICES_PER_METRE and np.hypot(*(point - kept[-VERTICES_PER_METRE])) < 1:
+            kept.pop()
+        kept.append(point)
+    return np.array(kept)
+
+
+def scored_span(scene: Scene, line: polyline.Points) -> Span:
+    """The part of the route that the log covers from the end of the warm-up."""
+    log = rear_axle(scene)[::COARSE_STRIDE]
+    if polyline.arc_lengths(log[_HANDOFF:])[-1] < MIN_SPAN_M:
+        return Span(0.0, 0.0, trusted=False)
+    fit = align(log, line)
+    last_move = np.flatnonzero(np.diff(polyline.arc_lengths(log)) > 1e-7)[-1] + 1
+    start, end = fit.arc[_HANDOFF], fit.arc[last_move]
+    if end - start < MIN_SPAN_M:
+        return Span(0.0, 0.0, trusted=False)
+    return Span(start, end, trusted=bool(np.percentile(fit.distance, 90) <= 10 and 0.8 <= fit.stretch <= 1.2))
+
+
+def route_table(scene: Scene, line: polyline.Points, span: Span) -> Route:
+    """The route for the observation, and the lines that end an episode."""
+    arc = polyline.arc_lengths(line)
+    tangent = np.gradient(line, arc, axis=0)
+    heading = np.unwrap(np.arctan2(tangent[:, 1], tangent[:, 0]))
+    scored = polyline.crop(line, span.start, span.end)
+    finish = scored if span.trusted else _logged_finish(scene)
+    return Route(
+        line=np.pad(segment_table(line), [(0, 0), (0, VERTICES_PER_METRE)], constant_values=FAR),
+        heading=np.stack([heading[:-1], np.diff(heading) / np.diff(arc)]),
+        segment_at=np.searchsorted(arc[:-1], np.arange(int(arc[-1]) + 2), side="right") - 1,
+        length=arc[-1],
+        span=np.array([span.start, span.end]),
+        trusted=span.trusted,
+        fence=segment_table(scored if span.trusted else line),
+        finish=segment_table(finish),
+        finish_length=polyline.arc_lengths(finish)[-1],
+        goal=finish[-1],
+    )
+
+
+def _logged_finish(scene: Scene) -> polyline.Points:
+    """The coarse log from the end of the warm-up, without the standstill at its end."""
+    log = rear_axle(scene)[WARMUP_TICKS::COARSE_STRIDE]
+    moves = np.flatnonzero(np.diff(polyline.arc_lengths(log)) > 0.05)
+    return log[: moves.max(initial=-1) + 2]

@@ -1,0 +1,131 @@
+"""Starting an episode, and one tick of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.loops import select
+from odyssey_jax.metrics import matcher, tally
+from odyssey_jax.rules import DT, WARMUP_TICKS, Rules
+from odyssey_jax.sim import control, guidance, observation, sections, termination, vehicle
+from odyssey_jax.sim.replay import Replay
+from odyssey_jax.world.bodies import Ego
+from odyssey_jax.world.interfaces import Moment, Plan, Traffic
+from odyssey_jax.world.state import NEVER, Arrival, End, Guidance, State
+from odyssey_jax.world.tables import World
+
+TRAFFIC: dict[str, Callable[[], Traffic]] = {"nr": Replay}
+PLAN_SPAN_S = 0.3, 20.0  # the fits need two intervals, and their cost grows with the square of the span
+
+
+def reset(
+    world: World, rules: Rules, *, traffic: str | Traffic = "nr", inputs: tuple[str, ...] = ("route",)
+) -> State:
+    """The State at tick 0. `inputs` are those that `observe` will give."""
+    world.check(rules)
+    model, ego, tick = as_traffic(traffic), vehicle.start(world.log), jnp.int32(0)
+    opened = jnp.full(world.capacity("sections"), NEVER, jnp.int32)
+    if getattr(model, "opens_at_reset", False):
+        opened = sections.open_sections(world.sections, opened, ego, tick)
+    memory, actors = model.init(world, rules, _moment(world, tick, opened, ego, ego))
+    return State(
+        tick=tick,
+        end=jnp.int32(End.RUNNING),
+        ego=ego,
+        history=jnp.tile(observation.history_row(ego), (observation.HISTORY_TICKS, 1)),
+        opened=opened,
+        guidance=Guidance(guidance.start_on_route(world.route, ego), tick),
+        arrival=Arrival(tick, jnp.float32(0)),
+        traffic=model,
+        traffic_memory=memory,
+        actors=actors,
+        tally=tally.empty(world),
+        inputs=observation.check_inputs(inputs),
+    )
+
+
+def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float = 0.5) -> State:
+    """The State one tick later. One that has ended stays as it is.
+
+    `plan` is future rear-axle poses (x, y, heading) in the ego's frame, `plan_dt` seconds apart. If it
+    is not finite, the episode ends as `End.MODEL_FAIL`.
+    """
+    world.check(rules)
+    plan, tick = check_plan(plan, plan_dt), state.tick + 1
+    reads_route = "route" in state.inputs
+    exhausted = (
+        reads_route
+        & (state.tick >= WARMUP_TICKS)
+        & guidance.is_exhausted(world.route, state.guidance.route_arc)
+    )
+    failed = ~jnp.all(jnp.isfinite(plan))
+    ego = control.follow(
+        world.log, state.tick, state.ego, jnp.where(failed | exhausted, 0.0, plan), plan_dt, rules
+    )
+    failed |= ~jnp.isfinite(ego.accel + ego.steer + ego.yaw_rate)
+    ego = select(failed, state.ego, ego)
+
+    opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
+    now = _moment(world, tick, opened, ego, state.ego)
+    memory, actors = state.traffic.step(state.traffic_memory, world, rules, now)
+    arrival, end = termination.judge(world, state.arrival, ego, tick, exhausted, rules.end)
+    route_arc = state.guidance.route_arc
+    after = state.replace(
+        tick=tick,
+        end=end,
+        ego=ego,
+        history=jnp.concatenate([state.history[1:], observation.history_row(ego)[None]]),
+        opened=opened,
+        guidance=Guidance(
+            guidance.follow_route(world.route, route_arc, ego, state.ego) if reads_route else route_arc,
+            guidance.follow_log(world.log, state.guidance.log_row, ego, tick),
+        ),
+        arrival=arrival,
+        traffic_memory=memory,
+        actors=actors,
+        tally=tally.update(state.tally, world, now, actors, rules),
+    )
+    after = after.replace(end=jnp.where(_overflows(world, after), End.OVERFLOW, end))
+    stopped = state.replace(end=jnp.where(state.done, state.end, End.MODEL_FAIL))
+    return select(state.done | failed, stopped, after)
+
+
+def as_traffic(traffic: str | Traffic) -> Traffic:
+    """The traffic of this name, or a user's own."""
+    if isinstance(traffic, str) and traffic in TRAFFIC:
+        return TRAFFIC[traffic]()
+    if isinstance(traffic, str) or not (hasattr(traffic, "init") and hasattr(traffic, "step")):
+        raise InputError(
+            f"traffic is one of {tuple(TRAFFIC)} or a pytree with init and step, not {traffic!r}"
+        )
+    return traffic
+
+
+def check_plan(plan: Any, plan_dt: float) -> Plan:
+    """The plan in float32, if its shape and its span are usable."""
+    shape = getattr(plan, "shape", None)
+    if shape is None or len(shape) != 2 or shape[1] != 3:
+        given = f"a {type(plan).__name__}" if shape is None else f"one of shape {tuple(shape)}"
+        raise InputError(
+            f"a plan is an array of shape (poses, 3), with x, y and heading; the planner gave {given}"
+        )
+    if not PLAN_SPAN_S[0] - DT / 100 <= shape[0] * plan_dt <= PLAN_SPAN_S[1]:
+        low, high = PLAN_SPAN_S
+        raise InputError(
+            f"a plan must span {low} to {high} s, not {shape[0]} poses that are {plan_dt} s apart"
+        )
+    return jnp.asarray(plan, jnp.float32)
+
+
+def _moment(
+    world: World, tick: Int[Array, ""], opened: Int[Array, " sections"], ego: Ego, previous: Ego
+) -> Moment:
+    return Moment(tick, ego, previous, tick - opened, sections.lights(world, tick - opened))
+
+
+def _overflows(world: World, state: State) -> Bool[Array, ""]:
+    too_long = state.tally.driven_m > matcher.SAMPLE_M * (world.capacity("samples") - 2)
+    return state.actors.overflow | (state.tally.contact_count > world.capacity("contacts")) | too_long

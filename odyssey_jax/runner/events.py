@@ -1,0 +1,177 @@
+"""Why a score is what it is: one row for each thing that happened."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from odyssey_jax.episode.tables.frame import origin
+from odyssey_jax.geometry.polyline import direction
+from odyssey_jax.metrics.comfort import SIGNALS
+from odyssey_jax.metrics.score import Score
+from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS, Rules
+from odyssey_jax.scene.types import ActorKind, Scene
+from odyssey_jax.world.state import NEVER, ContactType, End, Trace
+from odyssey_jax.world.tables import World
+
+COLUMNS = ("rule", "tick", "time_s", "x", "y", "other", "detail", "margin", "unit", "factor")
+_COMFORT_UNITS = ("m/s^2", "m/s^2", "m/s^3", "m/s^3", "rad/s", "rad/s^2")
+
+
+@dataclass(frozen=True)
+class Legend:
+    """What turns the numbers of a Trace back into the scene's own names and coordinates."""
+
+    origin: Float[np.ndarray, "2"]
+    tracks: tuple[str, ...]
+    zones: tuple[str, ...]  # the roadblock of each
+    stop_lines: tuple[str, ...]  # the roadblock of each
+    span_m: float
+
+    @classmethod
+    def of(cls, scene: Scene, tables: World) -> "Legend":
+        """The legend of a scene and its unpadded tables."""
+
+        def roadblocks(positions: Int[np.ndarray, " _"]) -> tuple[str, ...]:
+            return tuple(scene.route.roadblocks[position] for position in positions)
+
+        return cls(
+            origin=origin(scene),
+            tracks=tuple(track.id for track in scene.tracks),
+            zones=roadblocks(np.asarray(tables.red_zones.roadblock)),
+            stop_lines=roadblocks(np.asarray(tables.stop_lines.roadblock)),
+            span_m=float(tables.route.span[1] - tables.route.span[0]),
+        )
+
+    def track(self, number: int) -> str:
+        """The id of an actor. A user's own traffic may number actors that the scene does not have."""
+        return self.tracks[number] if number < len(self.tracks) else str(number)
+
+
+class _Event(NamedTuple):
+    rule: str
+    tick: int
+    other: str
+    detail: str
+    margin: float
+    unit: str
+    factor: float
+
+
+def events(legend: Legend, trace: Trace, score: Score, rules: Rules) -> list[dict]:
+    """Rows of `COLUMNS` in time order. RouteDS is 100 times the product of their factors.
+
+    The place is the ego's centre in the scene frame. The margin is how far the rule was missed by.
+    """
+    found = [
+        *_contacts(legend, trace, rules),
+        *_off_road(trace),
+        *_red_lights(legend, trace, rules),
+        *_lanes(legend, score, rules),
+        *_route(legend, trace, score),
+        *_comfort(score),
+    ]
+    rows = []
+    for rule, tick, other, detail, margin, unit, factor in sorted(found, key=lambda event: event.tick):
+        x, y, heading = np.asarray(trace.frames.ego[tick, :3], float)
+        place = legend.origin + [x, y] + REAR_AXLE_TO_CENTER_M * direction(heading)
+        values = (
+            rule,
+            int(tick),
+            round(tick * DT, 1),
+            *place.tolist(),
+            other,
+            detail,
+            float(margin),
+            unit,
+            float(factor),
+        )
+        rows.append(dict(zip(COLUMNS, values, strict=True)))
+    return rows
+
+
+def _contacts(legend: Legend, trace: Trace, rules: Rules) -> Iterator[_Event]:
+    contacts = trace.tally.contacts
+    for row in range(int(trace.tally.contact_count)):
+        kind, charged = ActorKind(int(contacts.kind[row])), contacts.charged[row]
+        factor = (
+            rules.penalty.pedestrian_collision
+            if kind == ActorKind.PEDESTRIAN
+            else rules.penalty.vehicle_collision
+        )
+        blame = "at fault" if charged else "already charged" if contacts.at_fault[row] else "not at fault"
+        yield _Event(
+            "collision" if charged else "contact",
+            int(contacts.first_tick[row]),
+            legend.track(int(contacts.actor[row])),
+            f"{kind.name}, {ContactType(int(contacts.type[row])).name}, {blame}".lower().replace("_", " "),
+            float(contacts.depth[row]),
+            "m",
+            factor if charged else 1.0,
+        )
+
+
+def _off_road(trace: Trace) -> Iterator[_Event]:
+    """Each stretch takes its share of what the earlier ones left, so that the factors multiply to P_off."""
+    so_far, driven = (
+        np.asarray(trace.frames.off_road_m[: trace.steps + 1], float),
+        float(trace.tally.driven_m),
+    )
+    for first, last in np.flatnonzero(np.diff(np.diff(so_far) > 0, prepend=False, append=False)).reshape(
+        -1, 2
+    ):
+        factor = (driven - so_far[last]) / (driven - so_far[first]) if so_far[last] < driven else 0.0
+        yield _Event(
+            "off_road", first + 1, "", f"until tick {last}", so_far[last] - so_far[first], "m", factor
+        )
+
+
+def _red_lights(legend: Legend, trace: Trace, rules: Rules) -> Iterator[_Event]:
+    seen = trace.tally.red_lights
+    for zone in np.flatnonzero(seen.charged_tick < NEVER):
+        tick, red_s = int(seen.charged_tick[zone]), (int(seen.red_for[zone]) - 1) * DT
+        yield _Event(
+            "red_light",
+            tick,
+            legend.zones[zone],
+            "in the junction on red",
+            red_s,
+            "s",
+            rules.penalty.red_light,
+        )
+
+
+def _lanes(legend: Legend, score: Score, rules: Rules) -> Iterator[_Event]:
+    crossings, penalty = score.evidence.crossings, rules.penalty
+    for line in np.flatnonzero(crossings.reached & (crossings.credit < 1)):
+        where = WARMUP_TICKS + int(crossings.frame[line]), legend.stop_lines[line]
+        short_m = penalty.lane_change_m - float(crossings.prepared_m[line])
+        if crossings.credit[line] > 0:
+            yield _Event(
+                "late_lane_change", *where, "too near the stop line", short_m, "m", penalty.late_lane_change
+            )
+        else:
+            yield _Event(
+                "wrong_lane", *where, "in no lane that follows the route", short_m, "m", penalty.wrong_lane
+            )
+
+
+def _route(legend: Legend, trace: Trace, score: Score) -> Iterator[_Event]:
+    left_m = (1 - float(score.RC)) * legend.span_m
+    if score.P_SD == 0:
+        tick = int(score.evidence.last_on_route)
+        detail = "left the route" if score.evidence.moved else "moved less than 5 m"
+        yield _Event("off_route", tick, "", detail, left_m, "m", 0.0)
+    if score.RC < 1:
+        yield _Event(
+            "incomplete", int(trace.steps), "", End(int(trace.end)).name.lower(), left_m, "m", float(score.RC)
+        )
+
+
+def _comfort(score: Score) -> Iterator[_Event]:
+    excess, frame = score.evidence.comfort
+    for signal in np.flatnonzero((excess >= 0) & (score.Comf == 0)):
+        tick, unit = WARMUP_TICKS + int(frame[signal]), _COMFORT_UNITS[signal]
+        yield _Event("discomfort", tick, "", SIGNALS[signal], float(excess[signal]), unit, 1.0)

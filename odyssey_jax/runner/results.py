@@ -1,0 +1,111 @@
+"""The tables of a run, and the official sheet that sums them up."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from odyssey_jax.runner import events, records
+from odyssey_jax.runner.records import Record
+
+STATUSES = ("complete", "model_fail", "infra_fail", "input_missing", "unscored", "missing")
+_COUNTS = ("steps", *(name for name in records.METRICS if name.endswith("_count") or name.startswith("plc_")))
+_TEXT = ("scene", "react", "term_reason", "tl_set", "plc_rule", "scoring_error", "status", "reason")
+_FORMULA = r"^(?=[=+\-@\t\r'])"  # a spreadsheet would run text that starts like this
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    """`runs` has a row for each episode, `summary` one for each traffic mode, `events` one for each penalty."""
+
+    runs: pd.DataFrame
+    summary: pd.DataFrame
+    events: pd.DataFrame
+
+    @classmethod
+    def of(cls, episodes: Iterable[Record], labels: Mapping[str, str]) -> "Results":
+        """Tabulate one record for every expected episode. `labels` are the summary's provenance columns."""
+        episodes = list(episodes)
+        runs = pd.DataFrame([episode.row for episode in episodes], columns=list(records.COLUMNS))
+        runs = runs.fillna(dict.fromkeys(_TEXT, "")).astype(
+            dict.fromkeys(records.METRICS, float)
+            | dict.fromkeys(_COUNTS, "Int64")
+            | dict.fromkeys(_TEXT, str)
+        )
+        happened = [
+            {"scene": episode.row["scene"], "react": episode.row["react"], **event}
+            for episode in episodes
+            for event in episode.events
+        ]
+        sheets = [
+            {"react": react, **sheet(rows), **labels} for react, rows in runs.groupby("react", sort=False)
+        ]
+        return cls(
+            runs, pd.DataFrame(sheets), pd.DataFrame(happened, columns=["scene", "react", *events.COLUMNS])
+        )
+
+    @property
+    def final(self) -> bool:
+        """Whether every episode either was scored or failed through the planner's own fault."""
+        return bool(self.summary["final"].all())
+
+    def to_csv(self, folder: str | os.PathLike) -> None:
+        """Write `runs.csv`, `summary.csv` and `events.csv`."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        write_csv(self.runs, Path(folder, "runs.csv"), float_format=f"%.{records.DECIMALS}f")
+        write_csv(self.summary, Path(folder, "summary.csv"))
+        write_csv(self.events, Path(folder, "events.csv"), float_format=f"%.{records.DECIMALS}f")
+
+    def __repr__(self) -> str:
+        shown = ["react", "RouteDS", "SDC", "RC", "PLCA", "PLCS", "Eff.", "Comf.", "n_expected", "final"]
+        return self.summary[shown].to_string(index=False)
+
+
+def sheet(runs: pd.DataFrame) -> dict[str, Any]:
+    """The official aggregates of one traffic mode. RouteDS counts every episode that has none as 0."""
+    complete, statuses = runs[runs["status"] == "complete"], Counter(runs["status"])
+    credit = float((complete["plc_pass"] - complete["plc_late"] / 2).sum())
+
+    def percent(share: float) -> float:
+        return round(100 * round(share, 4), 2)
+
+    def pooled(column: str) -> float:
+        return percent(credit / total) if (total := int(complete[column].sum())) else np.nan
+
+    efficiency = complete["Eff"].dropna()
+    return {
+        "final": statuses["complete"] + statuses["model_fail"] == len(runs),
+        "RouteDS": round(complete["RouteDS"].sum() / len(runs), 4),
+        "SDC": percent(complete["P_SD"].mean()),
+        "PLCA": pooled("plc_reached"),
+        "PLCS": pooled("plc_stops"),
+        "Eff.": round(efficiency.median(), 4),
+        "Comf.": percent(complete["Comf"].mean()),
+        "RouteDS_scored": round(complete["RouteDS"].mean(), 4),
+        **{
+            name: round(complete[name].mean(), 4)
+            for name in ("RC", "P_SD", "P_col", "P_off", "P_TL", "P_PLC")
+        },
+        "n_expected": len(runs),
+        **{f"n_{status}": statuses[status] for status in STATUSES},
+        "n_scored": len(complete),
+        "n_PLC": int((complete["plc_stops"] > 0).sum()),
+        "n_Eff": len(efficiency),
+        "term_reasons": " ".join(f"{why}={n}" for why, n in sorted(Counter(complete["term_reason"]).items())),
+        **records.RULE_LABELS,
+    }
+
+
+def write_csv(table: pd.DataFrame, path: Path, *, float_format: str | None = None) -> None:
+    """Write a table. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    text = {
+        name: column.str.replace(_FORMULA, "'", regex=True)
+        for name, column in table.items()
+        if pd.api.types.is_string_dtype(column)
+    }
+    table.assign(**text).to_csv(path, index=False, float_format=float_format)

@@ -1,0 +1,34 @@
+"""A planner that follows the SD route."""
+
+import jax.numpy as jnp
+
+from odyssey_jax.geometry.frames import ratio
+from odyssey_jax.world.interfaces import Observation, Plan, Planner
+from planners.tracking import arc
+
+_BEND_POINTS = 12  # an SD route turns at a single vertex, and a car takes about this many metres over it
+
+
+class RouteFollower(Planner):
+    """Pursue a point on the SD route, and slow down for its bends. Blind to traffic, lanes and signals."""
+
+    speed_mps: float = 8.0
+    lookahead_m: float = 8.0
+    lateral_accel_mps2: float = 1.5
+    accel_mps2: float = 1.5
+
+    def plan(self, memory: None, obs: Observation) -> tuple[None, Plan]:
+        assert obs.route is not None and obs.route_mask is not None
+        metres = jnp.arange(len(obs.route), dtype=jnp.float32)
+        ahead = jnp.minimum(self.lookahead_m, jnp.sum(obs.route_mask) - 1)
+        weight = jnp.maximum(1 - jnp.abs(metres - ahead), 0)
+        x, y = jnp.sum(weight * obs.route[:, 0]), jnp.sum(weight * obs.route[:, 1])
+
+        heading = obs.route[:, 4]
+        bend = jnp.abs(heading[_BEND_POINTS:] - heading[:-_BEND_POINTS]) / _BEND_POINTS
+        square = self.lateral_accel_mps2 / (bend + 1e-6) + 2 * self.accel_mps2 * metres[:-_BEND_POINTS]
+        speed = jnp.sqrt(jnp.min(jnp.where(obs.route_mask[_BEND_POINTS:], square, jnp.inf), initial=1e4))
+        accel = jnp.clip(
+            jnp.minimum(speed, self.speed_mps) - obs.speed, -2 * self.accel_mps2, self.accel_mps2
+        )
+        return memory, arc(obs, accel, ratio(2 * y, x * x + y * y))
