@@ -32,6 +32,8 @@ _NO_THROUGH_TRAFFIC = ("service", "busway")
 class City:
     """An extract's roads. With `left_hand=None`, divided roads and roundabouts say which side it keeps."""
 
+    scenes_per_run = 5  # a district has about twice the roads of a town, and costs twice as much
+
     def __init__(self, path: Path, *, left_hand: bool | None = None) -> None:
         self.name = path.name.partition(".")[0]
         self.credit = f"{path.name}, (c) OpenStreetMap contributors, ODbL 1.0"

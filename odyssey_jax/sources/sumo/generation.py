@@ -20,8 +20,7 @@ from odyssey_jax.sources.sumo.towns import Towns
 from odyssey_jax.sources.sumo.traffic import EGO_TYPE, FCD_FILE, LIGHTS_FILE, ROUTES_FILE, run_traffic
 
 RUN_S = SCENE_ROWS * DT + 1.0
-SCENES_PER_RUN = 3  # more would be cheaper, and more alike
-CANDIDATES_PER_RUN = 9
+CANDIDATES_PER_SCENE = 3
 MIN_DRIVE_M = 350.0  # a shorter drive is mostly a queue
 TURN_WORTH_M = 100.0
 SAME_ROADS_SHARE = 0.5  # a drive that shares more of its way with another candidate is left out
@@ -33,7 +32,7 @@ def generate_scenes(place: Towns | City, curator: Curator, *, seed: int) -> Iter
     barren = 0
     for run in count():
         barren += 1
-        for scene in islice(curator.choose(_candidates(place, seed, run)), SCENES_PER_RUN):
+        for scene in islice(curator.choose(_candidates(place, seed, run)), place.scenes_per_run):
             barren = 0
             yield replace(scene, name=f"{place.name}-{seed}-{curator.kept - 1:04d}")
         if barren == MAX_BARREN_RUNS:
@@ -78,5 +77,5 @@ def _candidates(place: Towns | City, seed: int, run: int) -> list[Scene]:
             provenance=provenance,
             parked=parked_cars(rng, network, drive),
         )
-        for drive in islice(eventful_drives(recording), CANDIDATES_PER_RUN)
+        for drive in islice(eventful_drives(recording), CANDIDATES_PER_SCENE * place.scenes_per_run)
     ]
