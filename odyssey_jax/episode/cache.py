@@ -34,7 +34,7 @@ def keep_compilations() -> None:
 
 
 def cached_world(key: str, build: Callable[[], World]) -> World:
-    """The tables stored under `key` by this very code, or else `build()`. A cache that fails is only slower."""
+    """The tables stored under `key` by this very code, or else `build()`. A failing cache is only slower."""
     path = folder() / "worlds" / f"{hashlib.sha256((key + _source_hash()).encode()).hexdigest()[:32]}.npz"
     with (
         contextlib.suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile),

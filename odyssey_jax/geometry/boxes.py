@@ -1,4 +1,4 @@
-"""Oriented boxes on the device. Pairs are tested in the frame of one of the two, where float32 is exact enough."""
+"""Oriented boxes on the device. A pair is tested in the frame of one of them, where float32 suffices."""
 
 from typing import Self
 

@@ -19,7 +19,7 @@ Series = Float[Array, " frames"]
 
 
 class Comfort(NamedTuple):
-    """For each of `SIGNALS`: its worst excess over the limit, which is negative if it stays within, and where."""
+    """For each of `SIGNALS`: its worst excess over the limit, negative if it stays within, and where."""
 
     excess: Float[Array, "6"]
     frame: Int[Array, "6"]

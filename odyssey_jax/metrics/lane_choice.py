@@ -44,7 +44,7 @@ class Crossings(NamedTuple):
 def judge_against_log(
     world: World, ego: Ego, count: Int[Array, ""], in_time_m: float
 ) -> tuple[Bool[Array, " stop_lines"], Crossings]:
-    """The stop lines that count, which are those where the log earns full credit, and the ego's verdict there."""
+    """The stop lines that count, because the log earns full credit at them, and the ego's verdict there."""
     last = (world.log.rows - 1) // COARSE_STRIDE * COARSE_STRIDE
     tick = jnp.minimum(WARMUP_TICKS + jnp.arange(len(ego.heading)), last)
     since = tick % COARSE_STRIDE

@@ -14,7 +14,7 @@ from odyssey_jax.world.tables import World
 def progress(
     world: World, path: Path, match: Match, before_jump: Float[Array, ""], rules: MatcherRules
 ) -> tuple[Float[Array, ""], Bool[Array, ""]]:
-    """The share of the scored span that a path which keeps to the route has earned, and whether all of it counted.
+    """The share of the scored span that a path on the route has earned, and whether all the path counted.
 
     Credit stops at a jump, at a break in the match and at the first edge that is not the route's next.
     Positions are measured along the route's edges joined, and moved to the route line at the end.

@@ -1,4 +1,4 @@
-"""Episodes of one size class and one kind of traffic, stepping in lockstep. A finished one makes room for the next."""
+"""Episodes of one size class and kind of traffic, in lockstep. A finished one makes room for the next."""
 
 import functools
 from collections.abc import Iterator
@@ -107,7 +107,7 @@ def _drive(planner: Planner, rules: Rules, worlds: World, rows: Rows) -> tuple[R
 
 @jax.jit
 def _episode(worlds: World, rows: Rows, row: int) -> tuple[World, Trace]:
-    """One row, without the logged boxes, which scoring does not read, and without an earlier episode's frames."""
+    """One row, without the logged boxes, which scoring does not read, or an earlier episode's frames."""
     world, state, frames = take((worlds.replace(poses=None, replay=None), rows.loop.state, rows.frames), row)
     return world, trace_of(state, take(frames, jnp.minimum(jnp.arange(trace_ticks(world)), state.tick)))
 

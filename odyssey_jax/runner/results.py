@@ -21,7 +21,7 @@ _FORMULA = r"^(?=[=+\-@\t\r'])"  # a spreadsheet would run text that starts like
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """`runs` has a row for each episode, `summary` one for each traffic mode, `events` one for each penalty."""
+    """Tables with a row for each episode (`runs`), traffic mode (`summary`) and penalty (`events`)."""
 
     runs: pd.DataFrame
     summary: pd.DataFrame

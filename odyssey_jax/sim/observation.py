@@ -38,7 +38,7 @@ def observe(world: World, state: State, rules: Rules) -> Observation:
 
 
 def history_row(ego: Ego) -> Float[Array, "7"]:
-    """Pose, velocity and acceleration. The sideways velocity has the release's sign, which is the wrong one."""
+    """Pose, velocity and acceleration. The sideways velocity has the release's sign: the wrong one."""
     motion = [ego.speed, -REAR_AXLE_TO_CENTER_M * ego.yaw_rate, ego.accel, ego.speed * ego.yaw_rate]
     return jnp.stack([*ego.xy, ego.heading, *motion])
 

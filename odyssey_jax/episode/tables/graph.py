@@ -100,7 +100,7 @@ def _stays_on_route(
 def _route_positions(
     scene: Scene, line: polyline.Points
 ) -> tuple[Float[np.ndarray, " route_edges"], Float[np.ndarray, "2 knots"]]:
-    """Where each route edge starts along all of them joined, and knots from there to the route's arc length."""
+    """Where each route edge starts along all of them joined, and knots that map such places to the route."""
     parts = [scene.sd_graph[edge].xy for edge in scene.route.edges]
     joined = np.vstack(parts) - origin(scene)
     offsets = polyline.arc_lengths(joined)[np.cumsum([0, *map(len, parts[:-1])])]

@@ -68,7 +68,7 @@ def _zones(connectors: list[Lane]) -> list[shapely.Geometry]:
 
 
 def _inner_sides(lane: Lane) -> list[shapely.Polygon]:
-    """The half-planes past the outline's edge where the centreline enters, and before the one where it leaves."""
+    """The half-planes past the edge where the centreline enters, and before the one where it leaves."""
     line = polyline.without_repeats(lane.centerline)
     before, after = _unit(line[1] - line[0]), _unit(line[-1] - line[-2])
     line = np.vstack([line[0] - EXTENSION_M * before, line, line[-1] + EXTENSION_M * after])

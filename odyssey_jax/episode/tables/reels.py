@@ -79,7 +79,7 @@ def replay_tables(scene: Scene, sections: Cut) -> tuple[Poses, Reel]:
 
 
 def on_log_time(scene: Scene, index: int, *, present: bool, stays: bool) -> Showing:
-    """A track that shows row t at tick t. `present` at tick 0 spares it the gate; `stays` holds its last row."""
+    """Row t at tick t. `present` spares the track the gate at tick 0, and `stays` holds its last row."""
     rows = scene.tracks[index].rows
     age, box = rows, np.arange(len(rows))
     if stays and rows[-1] == scene.rows - 1:
