@@ -24,6 +24,7 @@ PARALLEL_COS = np.cos(np.radians(20))
 MIN_SPACING_M = 1.0  # nearer centrelines overlap; they are not neighbours
 MAX_GAP_M = 1.0  # between the outlines of neighbours
 MAX_WIDTH_M = 7.0  # an outline that averages more holds parking or a bay
+MAX_MEAN_VERTICES = 10_000
 STAGGER_M = 6.0  # neighbours that end within this of each other end together
 
 
@@ -52,7 +53,7 @@ def end_directions(line: Points) -> Points:
 def mean_line(lines: Sequence[Points]) -> Points:
     """The mean of lines that run side by side, with a vertex about every metre."""
     lengths = [arc_lengths(line)[-1] for line in lines]
-    share = np.linspace(0.0, 1.0, int(max(lengths)) + 2)
+    share = np.linspace(0.0, 1.0, min(int(max(lengths)) + 2, MAX_MEAN_VERTICES))
     return np.mean(
         [point_at(line, share * length) for line, length in zip(lines, lengths, strict=True)], axis=0
     )

@@ -1,4 +1,4 @@
-"""The roadblocks that a logged drive passes, by the official rule."""
+"""The roadblocks that a logged drive passes, by the official rule, and those beside them."""
 
 import math
 from collections import defaultdict
@@ -9,6 +9,7 @@ import shapely
 
 from odyssey_jax.geometry.path_matching import linestrings
 from odyssey_jax.geometry.polyline import Points, project_on_segments, without_repeats, wrap
+from odyssey_jax.scene import lane_graph
 from odyssey_jax.scene.types import EgoLog, RoadMap
 
 ALIGNED_RAD = math.radians(45)
@@ -17,6 +18,7 @@ DISTANCE_WEIGHT = 0.05  # rad per m, to rank lanes
 MAX_LINKS = 8  # longest stretch of roadblocks filled in between two that the log touches
 JUMP_M = 5.0  # travel needed before a roadblock that is not linked may join
 BEHIND_M = 5.0
+MAX_ABREAST = 2  # roadblocks to each side; without a bound, staggered ones would lead ever farther
 MOVING_M = 0.02  # per row; below this, a position difference is noise and gives no heading
 
 
@@ -61,6 +63,25 @@ def route_roadblocks(ego: EgoLog, road: RoadMap) -> tuple[str, ...]:
     if route:
         route += [block for block in sorted(onward[route[-1]]) if _lies_ahead(block, ego.xy, road)]
     return tuple(dict.fromkeys(route))
+
+
+def with_parallel_roadblocks(route: tuple[str, ...], ego: EgoLog, road: RoadMap) -> tuple[str, ...]:
+    """Append the ordinary roadblocks that the drive passes through, or that lie beside the route.
+
+    The official rule counts on roadblocks that span their carriageway. Derived ones may not, where lanes
+    end at different places, and a planner would then be off the route in the next lane. Connectors need no
+    entry, because nobody is off the route in a junction. No stop line is added, since none follows these.
+    """
+    ordinary = {lane.roadblock for lane in road.lanes if not lane.is_connector}
+    driven = {o.roadblock for options in _candidates(ego, road) for o in options if o.inside and o.aligned}
+    beside = defaultdict(set)
+    for pair in lane_graph.neighbours(road.lanes):
+        if pair.shared_m > lane_graph.STAGGER_M:
+            beside[road.lanes[pair.lane].roadblock].add(str(road.lanes[pair.other].roadblock))
+    found = {*route, *driven}
+    for _ in range(MAX_ABREAST):
+        found |= {other for block in found for other in beside[block]}
+    return (*route, *sorted((found & ordinary) - set(route)))
 
 
 def _candidates(ego: EgoLog, road: RoadMap) -> list[list[_Candidate]]:

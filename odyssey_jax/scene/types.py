@@ -153,7 +153,7 @@ class Route:
 
     xy: Float[np.ndarray, "vertices 2"]  # about 1 m apart; may run past the logged drive
     edges: tuple[int, ...]  # in driving order; may repeat
-    roadblocks: tuple[str, ...]  # in driving order, without repeats
+    roadblocks: tuple[str, ...]  # in driving order, without repeats; any that lie beside the route come last
     scored_signals: tuple[str, ...] | None = None  # roadblock ids; None scores every signalled one
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import shapely
 
 from odyssey_jax.errors import InputError
+from odyssey_jax.geometry.polyline import arc_lengths
 from odyssey_jax.rules import COARSE_STRIDE, DT, WARMUP_TICKS
 from odyssey_jax.scene.types import ActorKind, AreaKind, Command, Control, Light, Scene
 
@@ -17,6 +18,8 @@ MAX_ROWS = 4096
 MAX_TRACKS = 4096
 MAX_POINTS = 4_000_000  # of all tracks together, and of each layer of the map
 MAX_MAGNITUDE = 1e8  # above any projected coordinate on Earth; keeps squares finite in float32
+MAX_STEP_M = 20.0  # of the ego from one row to the next: 720 km/h
+MAX_LANES_M = 2e6  # of all lanes together; map completion samples them every 2 m
 ROUTE_TOLERANCE_M = 3.0  # the official scorer fails on a route that strays farther from its edges
 
 Label = Callable[[int], str]
@@ -28,8 +31,8 @@ def validate(scene: Scene) -> None:
 
 
 def validate_source(scene: Scene) -> None:
-    """The part of `validate` that holds before the map is completed and the route built."""
-    _run(scene, _SOURCE_CHECKS)
+    """What must hold before the map is completed and the route built."""
+    _run(scene, (*_SOURCE_CHECKS, _check_lengths))
 
 
 def check_size(*, rows: int, tracks: int) -> None:
@@ -154,6 +157,20 @@ def _check_map(scene: Scene) -> None:
             raise InputError(f"sd_graph[{index}]: start, end and twin must be integers")
         if not -1 <= edge.twin < len(graph):
             raise InputError(f"sd_graph[{index}].twin names the unknown edge {edge.twin}")
+
+
+def _check_lengths(scene: Scene) -> None:
+    """Routing and map completion work by the metre, so one stray coordinate could keep them busy for hours."""
+    steps = np.diff(arc_lengths(scene.ego.xy))
+    if steps.max() > MAX_STEP_M:
+        raise InputError(
+            f"the ego jumps by {steps.max():.0f} m after row {steps.argmax()}; the limit is {MAX_STEP_M:g} m"
+        )
+    total_m = sum(arc_lengths(lane.centerline)[-1] for lane in scene.road.lanes)
+    if total_m > MAX_LANES_M:
+        raise InputError(
+            f"the map has {total_m / 1e3:.0f} km of lanes; the limit is {MAX_LANES_M / 1e3:g} km"
+        )
 
 
 def _check_links(scene: Scene) -> None:

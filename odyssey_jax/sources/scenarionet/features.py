@@ -1,6 +1,6 @@
 """The map features and the lights of a ScenarioNet scenario."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from odyssey_jax.sources.reading import finite, outline
 Features = Mapping[str, Mapping[str, Any]]
 
 _CONNECTOR = "LANE_SURFACE_UNSTRUCTURE"
+_CYCLE_LANE = "LANE_BIKE_LANE"
 _CAR_LANES = ("LANE_SURFACE_STREET", "LANE_FREEWAY", "LANE_UNKNOWN", _CONNECTOR)
 _AREAS = {
     "CROSSWALK": AreaKind.CROSSWALK,
@@ -34,6 +35,7 @@ _LIGHTS = {  # a flashing red is a stop sign, which may be passed, so it stays U
         Light.YELLOW,
     ),
 }
+CYCLE_LANE_M = 2.0  # wide; cars cross them to reach turn lanes
 SURFACE_MARGIN_M = 50.0  # kept around the lanes; nuScenes files outline their whole city
 
 
@@ -46,14 +48,10 @@ def read_road(features: Features, *, dataset: str) -> RoadMap:
         for id_, feature in features.items()
         if feature["type"] in _AREAS and (polygon := outline(_points(features, id_, "polygon"))) is not None
     ]
-    if lanes:
-        xy = np.concatenate([lane.centerline for lane in lanes])
-        nearby = shapely.box(*xy.min(axis=0) - SURFACE_MARGIN_M, *xy.max(axis=0) + SURFACE_MARGIN_M)
-        surface = shapely.build_area(shapely.node(shapely.MultiLineString(list(_rings(features))))) & nearby
-        areas += [
-            Area(id=f"surface-{number}", kind=AreaKind.DRIVABLE, polygon=polygon)
-            for number, polygon in enumerate(polygon_parts(surface))
-        ]
+    areas += [
+        Area(id=f"surface-{number}", kind=AreaKind.DRIVABLE, polygon=polygon)
+        for number, polygon in enumerate(polygon_parts(_surface(features, lanes)))
+    ]
     return RoadMap(lanes=tuple(lanes), areas=tuple(areas))
 
 
@@ -101,6 +99,20 @@ def _lanes(features: Features, dataset: str) -> list[Lane]:
 def _speed_limit(lane: Mapping[str, Any]) -> float | None:
     limit = lane.get("speed_limit_mps") or (lane.get("speed_limit_kmh") or 0.0) / 3.6
     return float(limit) if limit > 0 else None
+
+
+def _surface(features: Features, lanes: Sequence[Lane]) -> shapely.Geometry:
+    """What the rings enclose near the lanes, by the even-odd rule, or else the cycle lanes."""
+    if not lanes:
+        return shapely.Polygon()
+    if rings := list(_rings(features)):
+        xy = np.concatenate([lane.centerline for lane in lanes])
+        nearby = shapely.box(*xy.min(axis=0) - SURFACE_MARGIN_M, *xy.max(axis=0) + SURFACE_MARGIN_M)
+        return shapely.build_area(shapely.node(shapely.MultiLineString(rings))) & nearby
+    lines = [_points(features, id_, "polyline") for id_, f in features.items() if f["type"] == _CYCLE_LANE]
+    return shapely.MultiLineString([line for line in lines if len(line) > 1]).buffer(
+        CYCLE_LANE_M / 2, quad_segs=2
+    )
 
 
 def _rings(features: Features) -> Iterator[Points]:

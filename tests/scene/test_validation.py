@@ -1,0 +1,70 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.scene.validation import MAX_ROWS, MAX_TRACKS, MIN_ROWS, check_size, validate
+from odyssey_jax.sources.procedural import procedural_scene
+
+
+@pytest.fixture(scope="module")
+def scene():
+    return procedural_scene(0, rows=100, live_actors=4)
+
+
+def changed(value, steps, change):
+    """A copy in which `change` is applied at the end of a chain of fields and indices."""
+    if not steps:
+        return change(value)
+    step, *rest = steps
+    if step.isdigit():
+        items = value.copy() if isinstance(value, np.ndarray) else list(value)
+        items[int(step)] = changed(items[int(step)], rest, change)
+        return items if isinstance(value, np.ndarray) else tuple(items)
+    return replace(value, **{step: changed(getattr(value, step), rest, change)})
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "message"),
+    [
+        ("name", lambda _: "two\nlines", "name must be printable"),
+        ("tags", lambda _: "urban", "tags must be a tuple of strings"),
+        ("provenance", lambda _: {"seed": np.zeros(2)}, "provenance must hold JSON values"),
+        ("ego.xy.7", lambda xy: xy * np.nan, "ego.xy[7] is NaN"),
+        ("ego.velocity.3", lambda _: np.inf, "ego.velocity[3] is inf, beyond the limit"),
+        ("ego.xy", lambda xy: xy[:-1], "ego.xy has shape (99, 2), not (100, 2)"),
+        ("ego.heading", list, "ego.heading must be a NumPy array of numbers, not list"),
+        ("ego.command", lambda _: np.full(100, 4), "ego.command: 4 is not a Command"),
+        ("tracks", lambda tracks: (tracks[0], *tracks), "appears 2 times"),
+        ("tracks.1.heading.2", lambda _: np.nan, "].heading[2] is NaN"),
+        ("tracks.1.rows", lambda rows: rows[::-1], "rows must rise strictly"),
+        ("tracks.1.rows", lambda rows: rows + 100, "rows leaves the log's rows 0 to 99"),
+        ("tracks.1.size", lambda size: 0 * size, "size must be positive"),
+        ("tracks.1.kind", lambda _: "car", "unknown kind 'car'"),
+        ("road.lanes.0.centerline", lambda xy: xy[[0, 0]], "needs at least two distinct vertices"),
+        ("road.lanes.0.polygon", lambda _: None, "polygon is missing"),
+        ("road.lanes.0.successors", lambda _: ("x",), "successors names the unknown lane 'x'"),
+        ("road.lanes.0.speed_limit_mps", lambda _: 0.0, "must be positive or None"),
+        ("road.areas.0.polygon", lambda polygon: polygon.exterior, "must be a shapely Polygon"),
+        ("signals.0.connector", lambda _: "x", "signals names the unknown lane 'x'"),
+        ("signals.0.state.5", lambda _: 9, "9 is not a Light"),
+        ("sd_graph.0.twin", lambda _: 10**6, "twin names the unknown edge"),
+        ("route.edges", lambda _: (), "route.edges is empty"),
+        ("route.xy.4", lambda xy: xy + 500, "route.xy[4] is more than 3 m from route.edges"),
+        ("route.roadblocks", lambda ids: (*ids, "x"), "names the unknown roadblock 'x'"),
+    ],
+)
+def test_a_fault_is_named_with_its_scene_and_field(scene, field, change, message):
+    validate(scene)
+    with pytest.raises(InputError, match=f"^scene .*{re.escape(message)}"):
+        validate(changed(scene, field.split("."), change))
+
+
+def test_the_limits_on_duration_and_tracks_are_inclusive():
+    check_size(rows=MIN_ROWS, tracks=0)
+    check_size(rows=MAX_ROWS, tracks=MAX_TRACKS)
+    for rows, tracks in ((MIN_ROWS - 1, 0), (MAX_ROWS + 1, 0), (MAX_ROWS, MAX_TRACKS + 1)):
+        with pytest.raises(InputError, match="the log has"):
+            check_size(rows=rows, tracks=tracks)
