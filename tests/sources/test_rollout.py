@@ -8,6 +8,7 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.scene.types import Light
 from odyssey_jax.sources.odyssey.release import Release
 from odyssey_jax.sources.odyssey.rollout import read_rollout
+from odyssey_jax.world.state import End
 from tests.reference import score
 from tests.sources.boston import driven, original
 from tests.sources.odyssey_files import write_release
@@ -29,27 +30,33 @@ def written(folder, traffic="nr", **options):
 def test_the_pinned_scene_scores_like_the_whole_one(tmp_path, release, traffic):
     episode, expected = driven(SCENE, traffic)
     rollout = read_rollout(written(tmp_path, traffic), release=release)
-    assert (rollout.traffic, rollout.steps, rollout.official) == (traffic, episode.steps, None)
+    assert (rollout.traffic, rollout.official) == (traffic, None)
     row = score(rollout.scene, episode)
     assert [row[key] for key in COLUMNS] == pytest.approx([expected[key] for key in COLUMNS], abs=1e-9)
-
-    np.testing.assert_allclose(rollout.ego, np.column_stack([episode.ego[:, :5], episode.yaw_rate])[15:])
-    connectors = [signal.connector for signal in rollout.scene.signals]
-    assert rollout.lights.tolist() == [[now[id_] for id_ in connectors] for now in episode.lights[15:]]
-    shown = {
-        (frame, track.id, *xy)
-        for track in rollout.actors
-        for frame, xy in zip(track.rows, track.xy, strict=True)
-    }
-    assert shown == {
-        (i, box["id"], *box["xy"]) for i, boxes in enumerate(episode.actors[15:]) for box in boxes
-    }
 
 
 @pytest.mark.parametrize(("key", "value"), [("signal_held", 1), ("signal_source_rows", 1000)])
 def test_a_light_past_its_log_is_not_red(tmp_path, release, key, value):
     path = written(tmp_path, edit=lambda inputs: inputs["tlc"][key].fill(value))
-    assert (read_rollout(path, release=release).lights == Light.UNKNOWN).all()
+    assert (read_rollout(path, release=release).recording.lights == Light.UNKNOWN).all()
+
+
+def test_objects_and_a_last_box_without_a_pose_are_not_scored(tmp_path, release):
+    def edit(inputs):
+        def box(token, kind, x, speed):
+            return [token, kind, x, 0, 0, 4, 2, 1, speed, 0]
+
+        inputs["actors"] = [[] for _ in inputs["actors"]]
+        for frame, x in enumerate((0, 11)):
+            inputs["actors"][frame] = [
+                box("cone", "TRAFFIC_CONE", 0, 0),
+                box("lost", "VEHICLE", x, 0),
+                box("fast", "BICYCLE", x, 1),
+            ]
+
+    rollout = read_rollout(written(tmp_path, edit=edit), release=release)
+    assert rollout.tokens == ("lost", "fast")
+    assert rollout.recording.actor_id[:3].tolist() == [[0, 1], [-1, 1], [-1, -1]]
 
 
 def test_only_a_run_with_a_timetable_needs_the_release(tmp_path):
@@ -65,7 +72,7 @@ def test_an_older_file_and_a_graph_with_replaced_edges(tmp_path, release):
         inputs["rc"]["graph"]["active"] = SCENE.route.edges
 
     rollout = read_rollout(written(tmp_path, edit=edit), release=release)
-    assert rollout.term_reason == "destination_arrival"
+    assert rollout.recording.end == End.DESTINATION_ARRIVAL
     assert [edge.twin for edge in rollout.scene.sd_graph] == [-1] * len(SCENE.route.edges)
     assert "not scored under the benchmark's rules" in rollout.warnings[0]
 

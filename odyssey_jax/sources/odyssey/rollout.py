@@ -10,16 +10,19 @@ from typing import Any
 
 import numpy as np
 import shapely
-from jaxtyping import Float, Integer
 
+from odyssey_jax.episode.recorded import Recording
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS
-from odyssey_jax.scene.types import Light, Scene, Track
+from odyssey_jax.scene.types import ActorKind, Light, Scene
 from odyssey_jax.scene.validation import validate
 from odyssey_jax.sources.odyssey.pickles import load_arrays
 from odyssey_jax.sources.odyssey.pinned import Json, pinned_scene
 from odyssey_jax.sources.odyssey.release import CLONE, TIMETABLE_ROWS, Release
 from odyssey_jax.sources.odyssey.scenario import KINDS
+from odyssey_jax.world.state import End
+
+UNSET_POSE_JUMP_M = 10.0  # an actor that ends at rest, this far from its previous box, had no pose
 
 _ARRAYS = (
     "scene",
@@ -36,25 +39,21 @@ _OLD_REASONS = {
     "sd_route_departed": "route_deviation",
     "log_exhausted": "log_end",
 }
+# The release's other reasons (log_end, stopped, done) are scored like the time limit.
+_ENDS = {end.name.lower(): end for end in (End.ROUTE_DEVIATION, End.ROUTE_EXHAUSTED, End.DESTINATION_ARRIVAL)}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Rollout:
-    """Frame `i` is tick `WARMUP_TICKS + i`. Positions are in UTM."""
+    """One episode, in UTM."""
 
-    scene: Scene
+    scene: Scene  # its map and route, without tracks
+    recording: Recording  # road users only
+    tokens: tuple[str, ...]  # the track id behind each of the recording's actor ids
     traffic: str  # "nr" or "r"
     term_reason: str
-    ego: Float[np.ndarray, "frames 6"]  # the rear axle's x, y, heading, speed, acceleration and yaw rate
-    actors: tuple[Track, ...]  # their `rows` are frames
-    lights: Integer[np.ndarray, "frames signals"]  # the `Light` that is scored, for each of `scene.signals`
     official: Mapping[str, str] | None  # the release's result row
     warnings: tuple[str, ...]
-
-    @property
-    def steps(self) -> int:
-        """The last tick."""
-        return WARMUP_TICKS + len(self.ego) - 1
 
 
 def read_rollout(path: Path, *, release: Release | None = None) -> Rollout:
@@ -84,13 +83,26 @@ def _rollout(arrays: Mapping[str, np.ndarray], official: Json | None, release: R
         scene = dataclasses.replace(scene, route=dataclasses.replace(scene.route, scored_signals=scored))
     validate(scene)
     reactive = official["react"] == "r" if official else "idm" in arrays.get("agent_source_mode", ())
+    reason = _OLD_REASONS.get(inputs["term_reason"], inputs["term_reason"])
+    tokens, ids, kinds, boxes = _road_users(inputs["actors"])
+    recording = Recording(
+        pose=ego[:, :3],
+        speed=ego[:, 3],
+        accel=ego[:, 5],
+        # The release stores the velocity of the centre, with the sign of its sideways part reversed.
+        yaw_rate=-ego[:, 4] / REAR_AXLE_TO_CENTER_M,
+        actor_id=ids,
+        actor_kind=kinds,
+        actor_box=boxes,
+        lights=_lights(lights, len(ego)) if scene.route.scored_signals else _dark(scene, len(ego)),
+        end=_ENDS.get(reason, End.TIME_LIMIT),
+    )
     return Rollout(
         scene=scene,
+        recording=recording,
+        tokens=tokens,
         traffic="r" if reactive else "nr",
-        term_reason=_OLD_REASONS.get(inputs["term_reason"], inputs["term_reason"]),
-        ego=ego,
-        actors=_actors(inputs["actors"]),
-        lights=_lights(lights, len(ego)) if scene.route.scored_signals else _dark(scene, len(ego)),
+        term_reason=reason,
         official=official,
         warnings=tuple(warnings),
     )
@@ -103,32 +115,26 @@ def _ego(arrays: Mapping[str, np.ndarray], inputs: Json) -> np.ndarray:
         raise InputError(f"its frames are not the benchmark's: one each {DT} s from step {WARMUP_TICKS}")
     if len(states) != len(ticks) or not np.isfinite(states).all():
         raise InputError("ds_states must hold one finite state for each step")
-    x, y, heading, forward, sideways, accel = states[:, :6].T
-    # The release stores the velocity of the centre, with the sign of its sideways part reversed.
-    return np.column_stack([x, y, heading, forward, accel, -sideways / REAR_AXLE_TO_CENTER_M])
+    return states
 
 
-def _actors(frames: Sequence[Sequence[Sequence[Any]]]) -> tuple[Track, ...]:
-    seen = defaultdict(list)
+def _road_users(
+    frames: Sequence[Sequence[Sequence[Any]]],
+) -> tuple[tuple[str, ...], np.ndarray, np.ndarray, np.ndarray]:
+    """Tokens, then ids, kinds and boxes by frame and slot, after the two filters of the official scorer."""
+    frames = [[box for box in boxes if KINDS[box[1]] <= ActorKind.BICYCLE] for boxes in frames]
+    shape = len(frames), max(1, *map(len, frames))
+    ids, kinds, values = np.full(shape, -1), np.zeros(shape, np.int64), np.zeros((*shape, 7))
+    places = defaultdict(list)
     for frame, boxes in enumerate(frames):
-        for token, kind, *values in boxes:
-            seen[str(token), kind].append((frame, *values))
-    tracks = []
-    for (token, kind), entries in seen.items():
-        frame, xy, heading, size, velocity = np.split(np.array(entries, np.float64), [1, 3, 4, 7], axis=1)
-        rows = frame[:, 0].astype(np.int64)
-        tracks.append(
-            Track(
-                id=token,
-                kind=KINDS[kind],
-                rows=rows,
-                xy=xy,
-                heading=heading[:, 0],
-                velocity=velocity,
-                size=size,
-            )
-        )
-    return tuple(tracks)
+        for slot, (token, kind, x, y, heading, length, width, _, vx, vy) in enumerate(boxes):
+            kinds[frame, slot], values[frame, slot] = KINDS[kind], (x, y, heading, length, width, vx, vy)
+            places[str(token)].append((frame, slot))
+    for id_, seen in enumerate(places.values()):
+        last, before = values[seen[-1]], values[seen[-2:][0]]
+        unset = not last[5:].any() and np.hypot(*(last - before)[:2]) > UNSET_POSE_JUMP_M
+        ids[tuple(np.transpose(seen[:-1] if unset else seen))] = id_
+    return tuple(places), ids, kinds, values
 
 
 def _lights(stored: Json, frames: int) -> np.ndarray:
