@@ -10,7 +10,7 @@ import shapely
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.polyline import Points, direction
 from odyssey_jax.rules import COARSE_STRIDE, DT, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS
-from odyssey_jax.scene.types import Area, AreaKind, EgoLog, Lane, RoadMap, Route, Scene, SDEdge, Signal
+from odyssey_jax.scene.types import Area, AreaKind, EgoLog, Lane, RoadMap, Route, Scene, SDEdge
 from odyssey_jax.scene.validation import check_size
 from odyssey_jax.sources.sd_crop import crop_graph
 
@@ -28,21 +28,17 @@ _CONNECTOR = "LANE_SURFACE_UNSTRUCTURE"
 
 
 def pinned_scene(arrays: Mapping[str, np.ndarray], inputs: Json, warnings: list[str]) -> Scene:
-    """A Scene without tracks, whose signals are all UNKNOWN and unscored. It is not validated."""
+    """A Scene without tracks or signals. It is not validated."""
     if any(inputs["rc"][key] is None for key in ("route", "gt", "graph")):
         raise InputError("the run had no route file, so the release could not score it either")
-    lights, ego = inputs.get("tlc") or {}, _ego_log(arrays, inputs["rc"], warnings)
     roadblocks = tuple(str(id_) for id_ in arrays.get("route_roadblock_ids", ()))
     graph, route = _route(inputs["rc"], arrays["ds_states"][:, :2])
     return Scene(
         name=str(arrays["scene"]),
-        ego=ego,
+        ego=_ego_log(arrays, inputs["rc"], warnings),
         tracks=(),
-        road=_road(inputs["map"], lights, roadblocks),
-        signals=tuple(
-            Signal(connector=str(id_), xy=None, state=np.zeros(len(ego.xy), np.int8))
-            for id_ in lights.get("connector_ids", ())
-        ),
+        road=_road(inputs["map"], inputs.get("tlc") or {}, roadblocks),
+        signals=(),
         sd_graph=graph,
         route=dataclasses.replace(route, roadblocks=roadblocks, scored_signals=()),
         provenance={"source": "odyssey-rollout"},

@@ -14,7 +14,7 @@ import shapely
 from odyssey_jax.episode.recorded import Recording
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS
-from odyssey_jax.scene.types import ActorKind, Light, Scene
+from odyssey_jax.scene.types import ActorKind, Light, Scene, Signal
 from odyssey_jax.scene.validation import validate
 from odyssey_jax.sources.odyssey.pickles import load_arrays
 from odyssey_jax.sources.odyssey.pinned import Json, pinned_scene
@@ -75,12 +75,12 @@ def _rollout(arrays: Mapping[str, np.ndarray], official: Json | None, release: R
     ego, warnings = _ego(arrays, inputs), []
     if not all((inputs.get("rules") or {}).get(rule) for rule in ("tl_set", "lane")):
         warnings.append("the run was not scored under the benchmark's rules for P_TL and P_PLC; here it is")
-    scene, lights = pinned_scene(arrays, inputs, warnings), inputs.get("tlc") or {}
-    if "signal_patched" in lights:
+    scene, lights = pinned_scene(arrays, inputs, warnings), np.zeros((len(ego), 0), np.int8)
+    if "signal_patched" in (stored := inputs.get("tlc") or {}):  # only a scene with a timetable scores lights
         if release is None:
             raise InputError(f"only the release knows which signals of {scene.name} are scored: {CLONE}")
-        scored = tuple(id_ for id_ in release.scored_signals(scene.name) if id_ in scene.route.roadblocks)
-        scene = dataclasses.replace(scene, route=dataclasses.replace(scene.route, scored_signals=scored))
+        lights = _lights(stored, len(ego))
+        scene = _with_signals(scene, stored["connector_ids"], lights, release.scored_signals(scene.name))
     validate(scene)
     reactive = official["react"] == "r" if official else "idm" in arrays.get("agent_source_mode", ())
     reason = _OLD_REASONS.get(inputs["term_reason"], inputs["term_reason"])
@@ -94,7 +94,7 @@ def _rollout(arrays: Mapping[str, np.ndarray], official: Json | None, release: R
         actor_id=ids,
         actor_kind=kinds,
         actor_box=boxes,
-        lights=_lights(lights, len(ego)) if scene.route.scored_signals else _dark(scene, len(ego)),
+        lights=lights,
         end=_ENDS.get(reason, End.TIME_LIMIT),
     )
     return Rollout(
@@ -149,8 +149,18 @@ def _lights(stored: Json, frames: int) -> np.ndarray:
     return np.where(logged, colours[table("signal_states")], Light.UNKNOWN).astype(np.int8)
 
 
-def _dark(scene: Scene, frames: int) -> np.ndarray:
-    return np.full((frames, len(scene.signals)), Light.UNKNOWN, np.int8)
+def _with_signals(
+    scene: Scene, connectors: Sequence[str], lights: np.ndarray, scored: Sequence[str]
+) -> Scene:
+    """Red zones are built for the combinations of colours that a scene logs, so this one logs the run's."""
+    logged = np.resize(np.unique(lights, axis=0), (scene.rows, len(connectors)))
+    signals = tuple(
+        Signal(connector=str(id_), xy=scene.ego.xy[0], state=state)
+        for id_, state in zip(connectors, logged.T, strict=True)
+    )
+    on_route = tuple(id_ for id_ in scored if id_ in scene.route.roadblocks)
+    route = dataclasses.replace(scene.route, scored_signals=on_route)
+    return dataclasses.replace(scene, signals=signals, route=route)
 
 
 def _official_row(folder: Path) -> Json | None:
