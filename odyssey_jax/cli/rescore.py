@@ -32,6 +32,7 @@ def run(files: tuple[Path, ...], /, *, release: Path | None = None, scenes: Path
     if not files:
         raise InputError("give at least one rollout_trajectory.npz, or a folder with some")
 
+    from odyssey_jax.episode.cache import keep_compilations
     from odyssey_jax.scene.file import file_name, find_files, scene_files
     from odyssey_jax.sources.odyssey.release import Release
     from odyssey_jax.sources.odyssey.rollout import read_rollout
@@ -39,6 +40,7 @@ def run(files: tuple[Path, ...], /, *, release: Path | None = None, scenes: Path
     paths = dict.fromkeys(path for given in files for path in find_files(given, ["rollout_trajectory.npz"]))
     data = Release(release) if release else None
     imported = {path.name: path for path in scene_files(scenes or ())}
+    keep_compilations()
     totals = {"agree": 0, "differ": 0, "without an official row": 0, "failed": 0}
     for path in paths:
         try:

@@ -8,7 +8,9 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.sources import osm
 from odyssey_jax.sources.georeference import projection
 from odyssey_jax.sources.osm import Node, Restriction, Roads, Way, read_osm, sd_graph_from_osm, write_osm
+from odyssey_jax.sources.scenarionet import read_scene
 from odyssey_jax.sources.sd_crop import MARGIN_M, crop_graph
+from odyssey_jax.sources.sd_source import graph_source
 
 osmium = pytest.importorskip("osmium")
 pytest.importorskip("pyproj")
@@ -162,3 +164,17 @@ def test_a_real_extract_with_dangling_references_gives_connected_roads(data_dir)
     assert {edge.highway for edge in graph} <= osm.DRIVABLE
     starts = {edge.start for edge in graph}
     assert np.mean([edge.end in starts for edge in graph]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("log", "extract", "streets"),
+    [
+        ("0061", "singapore-onenorth", {"Fusionopolis Way", "Ayer Rajah Avenue"}),
+        ("0103", "boston-seaport", {"Congress Street"}),
+    ],
+)
+def test_real_logs_get_routes_on_their_real_roads(data_dir, log, extract, streets):
+    (path,) = data_dir.glob(f"scenarionet/nuscenes/*{log}.pkl")
+    scene = read_scene(path, graph_for=graph_source(data_dir / f"osm/xml/{extract}.osm.gz"))
+    assert {scene.sd_graph[edge].name for edge in scene.route.edges} - {""} == streets
+    assert scene.provenance["warnings"] == []
