@@ -18,7 +18,8 @@ BLOCK_M = (105.0, 170.0)
 FRINGE_M = 70.0  # the roads that lead out of town, so that its outer junctions have branches too
 MISSING_SHARE = 0.2  # of streets, which leaves T-junctions and long blocks
 CURVED_SHARE = 0.3
-POCKET_SHARE, POCKET_M = 0.35, 62.0  # of roads gain a turn lane, this far from the junction's centre
+POCKET_SHARE, POCKET_M = 0.35, 66.0  # of roads gain a turn lane, this far from the junction's centre
+TAPER_M = 28.0  # the through lanes move aside over this length
 LEFT_HAND_SHARE = 0.25
 SIDEWALK_M, PARKING_M = 2.5, 2.4
 
@@ -72,14 +73,25 @@ def _build_town(rng: np.random.Generator, folder: Path, *, left_hand: bool) -> P
     for cell, kinds in arms.items():
         wide = sum(kind.lanes > 1 for kind in kinds)
         signalled = len(kinds) > 2 and rng.random() < signal_share * (1.0 if wide > 2 else 1 / 3)
-        nodes.append(_node(_name(cell), plan.place(np.array([cell]))[0], signalled=signalled))
+        nodes.append(
+            _node(
+                _name(cell),
+                plan.place(np.array([cell]))[0],
+                type="traffic_light" if signalled else "priority",
+            )
+        )
     for start, end, kind in roads:
         line = plan.line(start, end)
         length = arc_lengths(line)[-1]
         first, last = _name(start), _name(end)
-        if length > 2 * POCKET_M and kind.lanes < 3 and len(arms[end]) > 2 and rng.random() < POCKET_SHARE:
+        if (
+            length > POCKET_M + 2 * TAPER_M
+            and kind.lanes < 3
+            and len(arms[end]) > 2
+            and rng.random() < POCKET_SHARE
+        ):
             middle, pocket = first + last, crop(line, length - POCKET_M, length)
-            nodes.append(_node(middle, pocket[0], signalled=False))
+            nodes.append(_node(middle, pocket[0], radius=TAPER_M / 2))
             edges += [_edge(middle, last, pocket, kind, pocket=True), _edge(last, middle, pocket[::-1], kind)]
             line, last = crop(line, 0, length - POCKET_M), middle
         edges += [_edge(first, last, line, kind), _edge(last, first, line[::-1], kind)]
@@ -137,9 +149,8 @@ def _name(cell: Cell) -> str:
     return f"{chr(ord('A') + cell[0])}{cell[1]}"
 
 
-def _node(name: str, xy: np.ndarray, *, signalled: bool) -> Element:
-    kind = "traffic_light" if signalled else "priority"
-    return element("node", {"id": name, "x": f"{xy[0]:.2f}", "y": f"{xy[1]:.2f}", "type": kind})
+def _node(name: str, xy: np.ndarray, **attributes: object) -> Element:
+    return element("node", {"id": name, "x": f"{xy[0]:.2f}", "y": f"{xy[1]:.2f}", **attributes})
 
 
 def _edge(start: str, end: str, line: Points, kind: RoadClass, *, pocket: bool = False) -> Element:
