@@ -169,9 +169,11 @@ class _Network:
         matcher.match(list(map(tuple, xy.tolist())))
         line: list[tuple[float, ...]] = []
         names: list[str] = []
-        fixes, kept, segment, end, name = 0, 1, None, None, ""  # `end` and `name` are the last good fix's
+        segment: tuple[int, int] | None = None
+        fixes, kept, end, name = 0, 1, None, ""  # `end` and `name` are the last good fix's
         for state in matcher.lattice_best:
-            previous, segment = segment, (state.edge_m.l1, state.edge_m.l2)
+            previous = segment
+            segment = state.edge_m.l1, state.edge_m.l2
             if previous is None:
                 line.append(state.edge_m.pi)
             elif previous != segment:
