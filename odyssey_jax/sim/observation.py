@@ -10,7 +10,7 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.frames import scene_to_frame
 from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M, Rules
 from odyssey_jax.scene.types import Command
-from odyssey_jax.sim import guidance, vehicle
+from odyssey_jax.sim import guidance, surroundings, vehicle
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.interfaces import Observation
 from odyssey_jax.world.state import State
@@ -62,4 +62,11 @@ def _log(world: World, state: State) -> dict[str, Array]:
     return {"log": jnp.column_stack([poses, world.log.speed[rows]]), "log_mask": rows == wanted}
 
 
-INPUTS: dict[str, Callable[[World, State], dict[str, Array]]] = {"route": _route, "log": _log}
+INPUTS: dict[str, Callable[[World, State], dict[str, Array]]] = {
+    "route": _route,
+    "actors": surroundings.actors,
+    "lanes": surroundings.lanes,
+    "signals": surroundings.signals,
+    "route_lanes": surroundings.route_lanes,
+    "log": _log,
+}

@@ -27,6 +27,26 @@ class Observation(struct.PyTreeNode):
     # Input "route": x, y, dx, dy and heading of the SD route ahead, 1 m apart.
     route: Float[Array, "120 5"] | None = None
     route_mask: Bool[Array, "120"] | None = None
+    # The next three inputs list what is within 80 m, nearest first. Masked rows hold 0, or -1 in integers.
+    # Input "actors": x, y and heading of the box centre, velocity over the ground, length and width.
+    actors: Float[Array, "64 7"] | None = None
+    actors_kind: Int[Array, "64"] | None = None  # `ActorKind`
+    actors_id: Int[Array, "64"] | None = None  # stays with an actor from tick to tick
+    actors_mask: Bool[Array, "64"] | None = None
+    # Input "lanes": pieces of at most 20 m. A point is x, y, heading, width, speed limit and is-connector.
+    lanes: Float[Array, "128 11 6"] | None = None
+    lanes_successors: Int[Array, "128 4"] | None = None  # rows of `lanes`
+    lanes_mask: Bool[Array, "128"] | None = None
+    # Input "signals": x, y and heading at the start of a signalled connector, and at its end.
+    signals: Float[Array, "64 6"] | None = None
+    signals_light: Int[Array, "64"] | None = None  # `Light`
+    signals_mask: Bool[Array, "64"] | None = None
+    # Input "route_lanes": the route's lanes beside the ego, nearest first, each followed on along the
+    # route. Points are as in `lanes`, 2 m apart.
+    route_lanes: Float[Array, "6 60 6"] | None = None
+    route_lanes_reach: Float[Array, "6"] | None = None  # m for which the lane keeps to the route
+    route_lanes_changes: Int[Array, "6"] | None = None  # lane changes from this lane to the route's end
+    route_lanes_mask: Bool[Array, "6 60"] | None = None
     # Input "log": x, y, heading and speed of the recorded ego, from 2 s ago to 4 s ahead.
     log: Float[Array, "61 4"] | None = None
     log_mask: Bool[Array, "61"] | None = None

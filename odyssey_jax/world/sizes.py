@@ -42,6 +42,11 @@ CAPACITIES = {
     "tile_places": (512, 1536, 8192, 131_072),
     "tiles": (64, 128, 384, 2048),
     "grid_edges": (16_384, 16_384, 65_536, 524_288),
+    # What planners are shown of it.
+    "lane_pieces": (2048, 3072, 12_288, 65_536),
+    "signalled_lanes": (192, 256, 1024, 4096),
+    "guide_points": (10_240, 16_384, 49_152, 393_216),
+    "guide_steps": (1536, 3072, 12_288, 131_072),
     # What only the episode decides. One that runs out ends as OVERFLOW, and is run again in the next class.
     "slots": (192, 192, 640, 2048),
     "contacts": (64, 64, 256, 2048),

@@ -11,6 +11,7 @@ from odyssey_jax.geometry.grid import RegionGrid
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.geometry.shapes import Shapes
 from odyssey_jax.rules import Rules
+from odyssey_jax.world.lanes import LaneMap
 from odyssey_jax.world.sizes import capacity, padded_with
 
 DRIVABLE, LAWFUL = 0, 1  # the regions of `Road.grid`: anywhere on the road; route lanes and junctions
@@ -152,6 +153,7 @@ class World(struct.PyTreeNode):
     red_zones: RedZones
     route_lanes: RouteLanes
     stop_lines: StopLines
+    lane_map: LaneMap
     slots_wanted: Int[Array, ""]
     time_shift: Float[Array, " tracks"] | None = None
     size: str = struct.field(pytree_node=False, default="")

@@ -3,9 +3,12 @@
 import shapely
 
 from odyssey_jax.episode.tables import frame, graph, red_zones, reels, road, route, sections, stop_lines
+from odyssey_jax.episode.tables.lane_guide import lane_guide
+from odyssey_jax.episode.tables.lane_map import lane_pieces, signalled_lanes
 from odyssey_jax.geometry.shapes import ShapesBuilder
 from odyssey_jax.rules import Rules
 from odyssey_jax.scene.types import Scene
+from odyssey_jax.world.lanes import LaneMap
 from odyssey_jax.world.tables import World
 
 OVERSHOOT_M = 15.0  # the ego's body, and the step that takes it past the limit of deviation
@@ -40,6 +43,7 @@ def build_world(scene: Scene, rules: Rules) -> World:
         red_zones=red_zones.red_zone_table(scene, signals, shapes),
         route_lanes=route_lanes,
         stop_lines=lines,
+        lane_map=LaneMap(lane_pieces(scene, reach), signalled_lanes(scene, reach), lane_guide(scene)),
         shapes=shapes.build(),
         slots_wanted=reels.most_alive(scene),
     )
