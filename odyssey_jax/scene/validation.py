@@ -160,7 +160,7 @@ def _check_map(scene: Scene) -> None:
 
 
 def _check_lengths(scene: Scene) -> None:
-    """Routing and map completion work by the metre, so one stray coordinate could keep them busy for hours."""
+    """Routing and map completion work by the metre, so a stray coordinate could occupy them for hours."""
     steps = np.diff(arc_lengths(scene.ego.xy))
     if steps.max() > MAX_STEP_M:
         raise InputError(

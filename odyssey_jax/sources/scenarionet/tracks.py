@@ -110,12 +110,12 @@ class Log:
 
 
 def _without_seam(xy: np.ndarray, heading: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Replace a jump near the end, which is up to 2 m backwards, by the usual step."""
+    """Replace a jump near the end, which is up to 2 m backwards, by the step before it."""
     pose = np.column_stack([xy, np.unwrap(heading)])
     steps = np.diff(pose[-SEAM_ROWS - 1 :], axis=0)
-    excess = steps - np.median(steps, axis=0)
-    seam = np.hypot(*excess[:, :2].T).argmax()
-    if np.hypot(*excess[seam, :2]) <= SEAM_M:
+    excess_m = np.hypot(*(steps - np.median(steps, axis=0))[:, :2].T)
+    if excess_m.max() <= SEAM_M:
         return xy, heading
-    pose[seam - SEAM_ROWS :] -= excess[seam]
+    seam = len(pose) - SEAM_ROWS + excess_m.argmax()  # the first row after it
+    pose[seam:] += 2 * pose[seam - 1] - pose[seam - 2] - pose[seam]
     return pose[:, :2], wrap(pose[:, 2])
