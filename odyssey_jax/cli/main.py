@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from odyssey_jax.cli import eval, generate, import_, rescore
+from odyssey_jax.cli import eval, generate, import_, inspect, rescore
 from odyssey_jax.errors import InputError
 
 COMMANDS: dict[str, Callable[..., int]] = {
     "eval": eval.run,
     "import": import_.run,
     "generate": generate.run,
+    "inspect": inspect.run,
     "rescore": rescore.run,
 }
 

@@ -11,6 +11,7 @@ from odyssey_jax.rules import DT, EGO_HEIGHT_M, EGO_LENGTH_M, EGO_WIDTH_M
 from odyssey_jax.sources.sumo.programs import NETWORK_FILE, element, run_program, write_xml
 
 WARM_UP_S = 25.0  # for the first vehicles to get up to speed and form queues
+RECORD_S = 2 * DT  # writing is a third of SUMO's work, and poses are smoothed over more than this
 TRIP_M = 1500.0  # more than a car covers in one run
 CARS_PER_KM = (16.0, 24.0)  # of one direction of a road; each run draws its own densities
 CYCLISTS_PER_KM = (0.0, 1.5)
@@ -77,6 +78,8 @@ def run_traffic(rng: np.random.Generator, net: Any, folder: Path, *, duration_s:
             "fcd-output": FCD_FILE,
             "fcd-output.attributes": "x,y,angle,type",
             "device.fcd.begin": WARM_UP_S,
+            "device.fcd.period": RECORD_S,
+            "person-device.fcd.period": RECORD_S,
             "precision": 3,
             "no-step-log": True,
         },

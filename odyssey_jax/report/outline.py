@@ -1,0 +1,58 @@
+"""What the benchmark makes of a scene: its scored span, sections, stop lines and scored signals."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from odyssey_jax.episode.cache import keep_compilations
+from odyssey_jax.episode.prepare import padded, tables_of
+from odyssey_jax.episode.tables.frame import origin
+from odyssey_jax.episode.tables.sections import cut
+from odyssey_jax.geometry.polyline import Points, arc_lengths
+from odyssey_jax.metrics.lane_choice import judge_against_log
+from odyssey_jax.rules import Rules
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.world.bodies import Ego
+from odyssey_jax.world.tables import World
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outline:
+    """Positions are in the scene frame."""
+
+    scored_m: float
+    section_rows: Int[np.ndarray, " sections"]  # the log row on which the ego enters each
+    stop_lines: Float[np.ndarray, "lines 4"]  # those that count: a point, and the unit direction of travel
+    signals: Points  # where each scored roadblock is entered; one that is never red has no zone
+    warnings: tuple[str, ...]
+
+
+def outline(scene: Scene, rules: Rules) -> Outline:
+    """Prepare the scene, which validates it, and read the answers from its tables."""
+    keep_compilations()
+    tables = tables_of(scene, rules)
+    lines = np.asarray(tables.stop_lines.pose, float) + np.append(origin(scene), (0, 0))
+    if len(lines):
+        world = padded(tables, tables.size).replace(poses=None, replay=None)
+        lines = lines[np.asarray(_counting(world, rules.penalty.lane_change_m))[: len(lines)]]
+    entries = {lane.roadblock: lane.centerline[0] for lane in scene.road.lanes}
+    scored = [scene.route.roadblocks[position] for position in np.unique(tables.red_zones.roadblock)]
+    scored_m = float(tables.route.span[1] - tables.route.span[0])
+    warnings = list(scene.provenance.get("warnings", ()))
+    if scored_m > 0 and not tables.route.trusted:
+        warnings.append("the route fits the logged drive badly, so arrival is judged by the log")
+    return Outline(
+        scored_m=scored_m,
+        section_rows=np.searchsorted(arc_lengths(scene.ego.xy), cut(scene, rules.sections).boundary),
+        stop_lines=lines,
+        signals=np.reshape([entries[roadblock] for roadblock in scored], (-1, 2)),
+        warnings=tuple(warnings),
+    )
+
+
+@jax.jit
+def _counting(world: World, in_time_m: float) -> Bool[Array, " stop_lines"]:
+    """Which lines count depends on the log alone, so any ego of the log's length will do."""
+    return judge_against_log(world, Ego.at(world.log.poses.T), world.log.rows, in_time_m)[0]
