@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from odyssey_jax.episode.tick import reset, step
     from odyssey_jax.errors import InputError
     from odyssey_jax.metrics.score import Score, score
+    from odyssey_jax.metrics.tally import penalties
     from odyssey_jax.rules import Rules
     from odyssey_jax.runner.results import Results
     from odyssey_jax.scene.file import save_scene
@@ -29,6 +30,7 @@ _EXPORTS = {
     "episode.tick": ("reset", "step"),
     "errors": ("InputError",),
     "metrics.score": ("Score", "score"),
+    "metrics.tally": ("penalties",),
     "rules": ("Rules",),
     "runner.results": ("Results",),
     "scene.file": ("save_scene",),

@@ -6,6 +6,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
+os.environ.setdefault("ODYSSEY_CACHE_DIR", str(ROOT / ".pytest_cache" / "odyssey"))
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(os.environ["ODYSSEY_CACHE_DIR"], "programs")))
 os.environ.setdefault("MPLBACKEND", "agg")
 
 

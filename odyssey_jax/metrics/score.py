@@ -59,7 +59,7 @@ def score(world: World, trace: Trace, rules: Rules) -> Score:
     world.check(rules)
     ego, frames = take(trace.ego, slice(WARMUP_TICKS, None)), trace.steps - WARMUP_TICKS + 1
     route = completion(world, trace.ego.xy, trace.steps, trace.end, rules)
-    p_col, p_off, p_tl = tally.penalties(trace.tally, rules)
+    p_col, p_off, p_tl = tally.penalties(trace, rules)
 
     counts, crossings = lane_choice.judge_against_log(world, ego, frames, rules.penalty.lane_change_m)
     stops, reached = jnp.sum(counts), jnp.sum(crossings.reached)

@@ -8,7 +8,7 @@ from odyssey_jax.metrics import collisions, efficiency, red_lights, road
 from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
-from odyssey_jax.world.state import Frames, Tally
+from odyssey_jax.world.state import Frames, State, Tally, Trace
 from odyssey_jax.world.tables import World
 
 
@@ -63,8 +63,11 @@ def frame(tally: Tally, ego: Ego, actors: Actors) -> Frames:
     )
 
 
-def penalties(tally: Tally, rules: Rules) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, ""]]:
-    """P_col, P_off and P_TL so far."""
+def penalties(
+    episode: State | Trace, rules: Rules
+) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, ""]]:
+    """P_col, P_off and P_TL so far. At the end of an episode they are those of its Score."""
+    tally = episode.tally
     return (
         collisions.penalty(tally.contacts, rules.penalty),
         1 - ratio(tally.off_road_m, tally.driven_m),
