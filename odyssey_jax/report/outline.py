@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+import shapely
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.episode.cache import keep_compilations
@@ -25,7 +26,7 @@ class Outline:
     scored_m: float
     section_rows: Int[np.ndarray, " sections"]  # the log row on which the ego enters each
     stop_lines: Float[np.ndarray, "lines 4"]  # those that count: a point, and the unit direction of travel
-    signals: Points  # where each scored roadblock is entered; one that is never red has no zone
+    signals: Points  # where the log enters a roadblock whose light is scored, and is red at some time
     warnings: tuple[str, ...]
 
 
@@ -37,8 +38,6 @@ def outline(scene: Scene, rules: Rules) -> Outline:
     if len(lines):
         world = padded(tables, tables.size).replace(poses=None, replay=None)
         lines = lines[np.asarray(_counting(world, rules.penalty.lane_change_m))[: len(lines)]]
-    entries = {lane.roadblock: lane.centerline[0] for lane in scene.road.lanes}
-    scored = [scene.route.roadblocks[position] for position in np.unique(tables.red_zones.roadblock)]
     scored_m = float(tables.route.span[1] - tables.route.span[0])
     warnings = list(scene.provenance.get("warnings", ()))
     if scored_m > 0 and not tables.route.trusted:
@@ -47,9 +46,18 @@ def outline(scene: Scene, rules: Rules) -> Outline:
         scored_m=scored_m,
         section_rows=np.searchsorted(arc_lengths(scene.ego.xy), cut(scene, rules.sections).boundary),
         stop_lines=lines,
-        signals=np.reshape([entries[roadblock] for roadblock in scored], (-1, 2)),
+        signals=_signals_met(scene, tables),
         warnings=tuple(warnings),
     )
+
+
+def _signals_met(scene: Scene, tables: World) -> Points:
+    """The route may run on to signals beyond the goal, which are left out."""
+    points, entries = shapely.points(scene.ego.xy), []
+    for position in np.unique(tables.red_zones.roadblock):
+        lanes = [lane.polygon for lane in scene.road.lanes if lane.roadblock == scene.route.roadblocks[position]]
+        entries += list(scene.ego.xy[np.sort(shapely.STRtree(lanes).query(points, "intersects")[0])[:1]])
+    return np.reshape(entries, (-1, 2))
 
 
 @jax.jit

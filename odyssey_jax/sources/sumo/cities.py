@@ -32,7 +32,7 @@ _NO_THROUGH_TRAFFIC = ("service", "busway")
 class City:
     """An extract's roads. With `left_hand=None`, divided roads and roundabouts say which side it keeps."""
 
-    scenes_per_run = 5  # a district has about twice the roads of a town, and costs twice as much
+    scenes_per_run = 7  # a district has more roads than a town, and costs up to twice as much
 
     def __init__(self, path: Path, *, left_hand: bool | None = None) -> None:
         self.name = path.name.partition(".")[0]

@@ -20,7 +20,7 @@ from odyssey_jax.sources.sumo.towns import Towns
 from odyssey_jax.sources.sumo.traffic import EGO_TYPE, FCD_FILE, LIGHTS_FILE, ROUTES_FILE, run_traffic
 
 RUN_S = SCENE_ROWS * DT + 1.0
-CANDIDATES_PER_SCENE = 3
+CANDIDATES_PER_SCENE = 2
 MIN_DRIVE_M = 350.0  # a shorter drive is mostly a queue
 TURN_WORTH_M = 100.0
 SAME_ROADS_SHARE = 0.5  # a drive that shares more of its way with another candidate is left out

@@ -50,7 +50,7 @@ class Towns:
     left_hand: bool | None = None
     name = "town"
     credit = "a made-up town"
-    scenes_per_run = 3  # more would be cheaper, and more alike
+    scenes_per_run = 4  # more would be cheaper, and more alike
 
     def build(self, rng: np.random.Generator, folder: Path) -> tuple[Network, tuple[SDEdge, ...]]:
         """Write a town's network into the folder. The SD graph is the axes of its roads."""
