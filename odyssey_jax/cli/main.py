@@ -1,9 +1,10 @@
 """Parse the command line and run one command.
 
 A command is a module with a `run` function that returns the exit code. It imports what it needs
-inside `run`, so that `--help` loads no JAX.
+inside `run`, so that `--help` loads no JAX. Other packages add theirs as entry points.
 """
 
+import importlib.metadata
 import sys
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,7 @@ import tyro
 from odyssey_jax.cli import eval, generate, import_, inspect, rescore
 from odyssey_jax.errors import InputError
 
+ENTRY_POINTS = "odyssey_jax.commands"
 COMMANDS: dict[str, Callable[..., int]] = {
     "eval": eval.run,
     "import": import_.run,
@@ -23,9 +25,10 @@ COMMANDS: dict[str, Callable[..., int]] = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit code 0 is success, 1 a sheet that is not final, 2 bad usage or input."""
+    added = {entry.name: entry.load() for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
     try:
         return tyro.extras.subcommand_cli_from_dict(
-            COMMANDS,
+            COMMANDS | added,
             prog="odyssey",
             description="Closed-loop evaluation of driving planners over long routes.",
             args=argv,
