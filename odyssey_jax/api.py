@@ -39,7 +39,7 @@ def evaluate(
     planner: str | Planner | Callable[[Observation], Plan],
     scenes: Scene | Iterable[Scene] | None = None,
     *,
-    traffic: str | Traffic | Sequence[str | Traffic] = "nr",
+    traffic: str | Traffic | Sequence[str | Traffic] = ("nr", "r"),
     rules: str | Rules = "official",
     seed: int = 0,
     width: int | None = None,

@@ -66,6 +66,19 @@ def _reduce_over_batch(_size: int, _batched: Any, flags: Bool[Array, " batch"]) 
     return any_in_batch(jnp.any(flags)), False
 
 
+def one_by_one(search: Callable[..., T]) -> Callable[..., T]:
+    """On a CPU, run `search` for one episode of a batch after another, so that each loops only as it needs.
+
+    Arguments are copied for each episode, so they must be small, and `search` must close over no array.
+    """
+
+    def run(*arguments: Any) -> T:
+        in_turn = jax.custom_batching.sequential_vmap(search) if jax.default_backend() == "cpu" else search
+        return in_turn(*lax.stop_gradient(arguments))
+
+    return run
+
+
 def in_blocks(compute: Callable[[Any], T], inputs: Any, count: Int[Array, ""], *, size: int) -> T:
     """Map `compute` over blocks of `size` rows, as far as row `count`. Later blocks come back as zeros."""
     rows = len(jax.tree.leaves(inputs)[0])

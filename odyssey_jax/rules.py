@@ -75,6 +75,32 @@ class GateRules(struct.PyTreeNode, kw_only=True):
     aside_m: float = 0.5
 
 
+class IdmRules(struct.PyTreeNode, kw_only=True):
+    """The intelligent driver model, which sets the speed of reactive vehicles."""
+
+    min_gap_m: float = 1.0
+    headway_s: float = 1.5
+    accel_mps2: float = 1.0
+    comfortable_decel_mps2: float = 2.0
+    hardest_decel_mps2: float = 4.905  # nuPlan stops at the comfortable one
+    default_speed_mps: float = 10.0  # until a vehicle has met a speed limit
+    exponent: int = _static(4)
+
+
+class FleetRules(struct.PyTreeNode, kw_only=True):
+    """When reactive vehicles enter and leave."""
+
+    min_path_m: float = 20.0  # a vehicle chooses its way this far ahead, plus its headway at full speed
+    ego_ahead_m: float = 15.0  # the least gap to a vehicle that enters ahead of the ego, in its lane
+    ego_behind_m: float = 20.0
+    keep_radius_m: float = 50.0  # this near the ego, a vehicle outlives its log unless it stalls
+    stall_m: float = 0.5
+    stall_s: float = 8.0
+    radius_m: float = _static(100.0)  # static, because it decides how much map `prepare` keeps
+    # The release makes all vehicles of a section due as it opens. The paper has them enter as logged.
+    on_section_offset: bool = _static(False)
+
+
 class EndRules(struct.PyTreeNode, kw_only=True):
     """When an episode ends."""
 
@@ -141,6 +167,8 @@ class Rules(struct.PyTreeNode, kw_only=True):
     controller: ControllerRules = ControllerRules()
     sections: SectionRules = SectionRules()
     gate: GateRules = GateRules()
+    idm: IdmRules = IdmRules()
+    fleet: FleetRules = FleetRules()
     end: EndRules = EndRules()
     matcher: MatcherRules = MatcherRules()
     collision: CollisionRules = CollisionRules()
@@ -166,6 +194,8 @@ class Rules(struct.PyTreeNode, kw_only=True):
         return (
             *((f"sections.{name}", value) for name, value in vars(self.sections).items()),
             ("end.deviation_m", self.end.deviation_m),
+            ("fleet.radius_m", self.fleet.radius_m),
+            ("fleet.on_section_offset", self.fleet.on_section_offset),
         )
 
     def _digest(self) -> str:

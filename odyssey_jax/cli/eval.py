@@ -15,7 +15,7 @@ def run(
     scenes: tyro.conf.Positional[tuple[Path, ...]] = (),
     *,
     planner: str,
-    traffic: str = "nr",
+    traffic: str = "nr,r",
     rules: str = "official",
     tag: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = (),
     out: Path | None = None,

@@ -11,13 +11,14 @@ from odyssey_jax.loops import select
 from odyssey_jax.metrics import matcher, tally
 from odyssey_jax.rules import DT, WARMUP_TICKS, Rules
 from odyssey_jax.sim import control, guidance, observation, sections, termination, vehicle
+from odyssey_jax.sim.reactive.traffic import Reactive
 from odyssey_jax.sim.replay import Replay
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.interfaces import Moment, Plan, Traffic
 from odyssey_jax.world.state import NEVER, Arrival, End, Guidance, State
 from odyssey_jax.world.tables import World
 
-TRAFFIC: dict[str, Callable[[], Traffic]] = {"nr": Replay}
+TRAFFIC: dict[str, Callable[[], Traffic]] = {"nr": Replay, "r": Reactive}
 PLAN_SPAN_S = 0.3, 20.0  # the fits need two intervals, and their cost grows with the square of the span
 
 

@@ -108,7 +108,9 @@ def _drive(planner: Planner, rules: Rules, worlds: World, rows: Rows) -> tuple[R
 @jax.jit
 def _episode(worlds: World, rows: Rows, row: int) -> tuple[World, Trace]:
     """One row, without the logged boxes, which scoring does not read, or an earlier episode's frames."""
-    world, state, frames = take((worlds.replace(poses=None, replay=None), rows.loop.state, rows.frames), row)
+    world, state, frames = take(
+        (worlds.replace(poses=None, replay=None, reactive=None), rows.loop.state, rows.frames), row
+    )
     return world, trace_of(state, take(frames, jnp.minimum(jnp.arange(trace_ticks(world)), state.tick)))
 
 

@@ -47,8 +47,20 @@ CAPACITIES = {
     "signalled_lanes": (192, 256, 1024, 4096),
     "guide_points": (10_240, 16_384, 49_152, 393_216),
     "guide_steps": (1536, 3072, 12_288, 131_072),
+    # Reactive traffic.
+    "rails": (1024, 1024, 4096, 16_384),
+    "branches": (6, 6, 8, 32),
+    "rail_points": (49_152, 65_536, 262_144, 1_500_000),
+    "knots": (8192, 8192, 32_768, 262_144),
+    "candidates": (128, 320, 1024, 4096),
+    "starts": (16_384, 65_536, 300_000, 3_000_000),
+    "intents": (2048, 4096, 32_768, 262_144),
     # What only the episode decides. One that runs out ends as OVERFLOW, and is run again in the next class.
     "slots": (192, 192, 640, 2048),
+    "fleet": (64, 64, 160, 512),
+    "waiting": (32, 32, 128, 512),
+    "obstacles": (63, 63, 255, 1535),  # with the ego, a whole number of vectors
+    "legs": (12, 12, 24, 64),
     "contacts": (64, 64, 256, 2048),
     "samples": (256, 512, 1024, 8192),
 }

@@ -11,6 +11,7 @@ from odyssey_jax.geometry.grid import RegionGrid
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.geometry.shapes import Shapes
 from odyssey_jax.rules import Rules
+from odyssey_jax.world.fleet_tables import Candidates, HandOff, Intents, Rails, Starts
 from odyssey_jax.world.lanes import LaneMap
 from odyssey_jax.world.sizes import capacity, padded_with
 
@@ -138,6 +139,20 @@ class RouteLanes(struct.PyTreeNode):
     roadblock: Int[Array, " route_lanes"]  # position in the route's roadblocks
 
 
+class Reactive(struct.PyTreeNode):
+    """The tables of reactive traffic."""
+
+    logged: Reel  # the actors that still follow the log
+    obstacles: Reel  # those of them that come near a rail, as the fleet sees them
+    rails: Rails
+    intents: Intents
+    candidates: Candidates
+    starts: Starts
+    hand_off: HandOff
+    is_candidate: Bool[Array, " tracks"]
+    gates_ahead: Bool[Array, ""]  # whether the ego gate drops an actor that is tight ahead
+
+
 class World(struct.PyTreeNode):
     """A prepared scene. Its fields are private, and may change in any release."""
 
@@ -146,6 +161,7 @@ class World(struct.PyTreeNode):
     signals: Signals
     poses: Poses
     replay: Reel
+    reactive: Reactive
     route: Route
     graph: Graph
     shapes: Shapes

@@ -2,7 +2,17 @@
 
 import shapely
 
-from odyssey_jax.episode.tables import frame, graph, red_zones, reels, road, route, sections, stop_lines
+from odyssey_jax.episode.tables import (
+    frame,
+    graph,
+    reactive,
+    red_zones,
+    reels,
+    road,
+    route,
+    sections,
+    stop_lines,
+)
 from odyssey_jax.episode.tables.lane_guide import lane_guide
 from odyssey_jax.episode.tables.lane_map import lane_pieces, signalled_lanes
 from odyssey_jax.geometry.shapes import ShapesBuilder
@@ -37,6 +47,7 @@ def build_world(scene: Scene, rules: Rules) -> World:
         signals=signals,
         poses=poses,
         replay=replay,
+        reactive=reactive.reactive_tables(scene, cut, reach, rules.fleet),
         route=route.route_table(scene, line, span),
         graph=graph.graph_table(scene, line, span, reach, shapes),
         road=road.road_table(scene, reach, shapes),

@@ -107,13 +107,13 @@ def pose_table(scene: Scene, first_rows: Int[np.ndarray, " tracks"]) -> Poses:
         parts.append(
             np.hstack([track.xy - origin(scene), polyline.direction(track.heading), size, track.velocity])
         )
-    starts = _first_poses(scene)
+    starts = first_poses(scene)
     return Poses(np.vstack(parts), np.column_stack([starts[:-1], starts[1:] - 1]))
 
 
 def build_reel(scene: Scene, sections: int, showings: Iterable[Showing]) -> Reel:
     """Sort showings by clock and age. Age `rows` is the last: it stands for all the time after the log."""
-    starts, ages = _first_poses(scene), scene.rows + 2
+    starts, ages = first_poses(scene), scene.rows + 2
     keys, entries = [np.zeros(0, int)], [np.zeros((0, 2), int)]
     for index, clock, age, box, spawns in showings:
         track = scene.tracks[index]
@@ -131,7 +131,8 @@ def most_alive(scene: Scene) -> int:
     return int(np.bincount(np.concatenate([[scene.rows], *(track.rows for track in scene.tracks)])).max())
 
 
-def _first_poses(scene: Scene) -> Int[np.ndarray, " tracks+1"]:
+def first_poses(scene: Scene) -> Int[np.ndarray, " tracks+1"]:
+    """Each track's first row in `Poses`, and the length of that table."""
     return np.cumsum([0, *(len(track.rows) for track in scene.tracks)])
 
 

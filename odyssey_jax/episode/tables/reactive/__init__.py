@@ -1,0 +1,46 @@
+"""All of reactive traffic that does not depend on the ego."""
+
+import numpy as np
+import shapely
+
+from odyssey_jax.episode.tables.reactive import candidates, hand_off, intents, logged, rails
+from odyssey_jax.episode.tables.reactive.lanes import LaneNet
+from odyssey_jax.episode.tables.reels import Role, build_reel, role_of
+from odyssey_jax.episode.tables.sections import Cut
+from odyssey_jax.rules import FleetRules
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.world.tables import Reactive
+
+PATH_REACH_M = 70.0  # how far ahead a vehicle chooses its lanes under a limit of 120 km/h
+
+
+def reactive_tables(scene: Scene, sections: Cut, reach: shapely.Geometry, rules: FleetRules) -> Reactive:
+    """The tables for an ego that stays within `reach`."""
+    roles = [role_of(track, scene.rows) for track in scene.tracks]
+    replayed = [number for number, role in enumerate(roles) if role == Role.REPLAYED]
+    section = dict(zip(replayed, sections.section_of([scene.tracks[n].xy for n in replayed]), strict=True))
+
+    net = LaneNet(scene, reach, rules.radius_m + PATH_REACH_M)
+    logs = candidates.candidate_logs(scene, roles, sections, rules)
+    snaps, found = candidates.snap(logs, net), intents.distances(net, logs.runs())
+    standing = hand_off.standing_boxes(scene, roles, section)
+    first_fleet, merges = hand_off.hand_off(scene, standing, logs, snaps, net, found, rules)
+
+    lines = np.array([*net.lines, *(shapely.LineString(merge.poses[:, :2]) for merge in merges)], object)
+    widest = logs.size[snaps.fits, 1].max(initial=0)
+    shown = [
+        *logged.showings(scene, roles, sections, section),
+        *logged.warm_up_showings(logs, first_fleet.refused, sections),
+    ]
+    count = len(sections.boundary)
+    return Reactive(
+        logged=build_reel(scene, count, shown),
+        obstacles=build_reel(scene, count, logged.obstacles(scene, roles, sections, section, lines, widest)),
+        rails=rails.rail_table(scene, net, merges),
+        intents=intents.intent_table(found),
+        candidates=logs.table,
+        starts=candidates.start_table(scene, logs, snaps),
+        hand_off=first_fleet,
+        is_candidate=np.isin(np.arange(len(roles)), logs.table.track),
+        gates_ahead=bool(scene.provenance.get("reactive_ahead_gate", True)),
+    )

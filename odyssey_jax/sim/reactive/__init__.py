@@ -1,0 +1,1 @@
+"""Reactive traffic: logged vehicles that drive along lane centrelines under the intelligent driver model."""

@@ -1,0 +1,100 @@
+"""How a vehicle chooses its next lane."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Int8
+
+from odyssey_jax.geometry.frames import norm
+from odyssey_jax.loops import any_in_batch
+from odyssey_jax.rules import Rules
+from odyssey_jax.scene.types import Light
+from odyssey_jax.sim.reactive.fleet import Fleet, Path, Slots, blend, row_of
+from odyssey_jax.world.fleet_tables import INTENT_FIT_M, INTENT_MARGIN_M, LANE_BITS, Intents, Rails
+
+Lights = Int8[Array, " signals"]
+
+
+def as_traffic_sees(lights: Lights, rails: Rails) -> Lights:
+    """A junction whose listed lights are all unknown counts as green."""
+    junction = rails.signal_junction
+    known = jax.ops.segment_max(lights, junction, len(lights))[junction] > Light.UNKNOWN
+    return jnp.where((junction >= 0) & ~known, jnp.int8(Light.GREEN), lights)
+
+
+def light_of(rail: Int[Array, "..."], rails: Rails, lights: Lights) -> Int8[Array, "..."]:
+    """The `Light` of each rail."""
+    signal = rails.signal[rail]
+    return jnp.where(signal >= 0, lights[signal], jnp.int8(Light.UNKNOWN))
+
+
+def desired_speed(fleet: Fleet, rules: Rules) -> Slots:
+    """[m/s]"""
+    return jnp.where(fleet.speed_limit > 0, fleet.speed_limit, rules.idm.default_speed_mps)
+
+
+def extend(
+    fleet: Fleet, rails: Rails, intents: Intents, lights: Lights, rules: Rules
+) -> tuple[Fleet, Bool[Array, ""]]:
+    """Lengthen the paths that are too short, as far as the lights allow. Also: did one run out of legs?"""
+    wanted = rules.fleet.min_path_m + rules.idm.headway_s * desired_speed(fleet, rules)
+    # The release puts a vehicle that has run past its path's end back by one segment, when it goes on.
+    resumed = jnp.where(
+        fleet.remaining <= 0, fleet.path.end - rails.last_step[fleet.path.rail[-1]], fleet.arc
+    )
+    arc, needed = lax.stop_gradient((fleet.arc, wanted))
+
+    def append(carry: tuple[Path, Array, Array]) -> tuple[Path, Array, Array]:
+        path, short, grown = carry
+        rail = _choose(path.rail[-1], fleet.run, rails, intents, lights)
+        grows = short & (rail >= 0)
+        path = blend(grows, _appended(path, rail, rails), path)
+        fits = path.start[0] <= arc
+        return path, grows & fits & (path.end - lax.stop_gradient(resumed) < needed), grown | grows
+
+    short = fleet.active & (fleet.remaining < needed)
+    path, _, grown = lax.while_loop(
+        lambda carry: any_in_batch(jnp.any(carry[1])),
+        append,
+        lax.stop_gradient((fleet.path, short, jnp.zeros_like(short))),
+    )
+    limit = rails.speed_limit[path.rail[-1]]
+    return fleet.replace(
+        path=path,
+        arc=jnp.where(grown, resumed, fleet.arc),
+        speed_limit=jnp.where(limit > 0, limit, fleet.speed_limit),
+    ), jnp.any(fleet.active & (path.start[0] > arc))
+
+
+def _choose(
+    last: Int[Array, " slots"], run: Int[Array, " slots"], rails: Rails, intents: Intents, lights: Lights
+) -> Int[Array, " slots"]:
+    """The open successor that the log took, else the straightest that is not red, else -1."""
+    options = rails.successors[last].T
+    light = light_of(options, rails, lights)
+    allowed = (options >= 0) & ~(rails.signalled[options] & (light == Light.UNKNOWN))
+    distance = jnp.where(allowed, _logged_distances(intents, run << LANE_BITS | rails.lane[last]), jnp.inf)
+    best = jnp.min(distance, axis=0, keepdims=True)
+    rivals = distance < best + INTENT_MARGIN_M
+    clear = (best <= INTENT_FIT_M) & (jnp.sum(rivals, axis=0, keepdims=True) == 1)
+    usable = jnp.where(clear, rivals, allowed & (light != Light.RED))
+    branch = jnp.min(jnp.where(usable, jnp.arange(len(options))[:, None], len(options) - 1), axis=0)
+    return jnp.where(jnp.any(usable, axis=0), row_of(options, branch), -1)
+
+
+def _logged_distances(intents: Intents, key: Int[Array, " slots"]) -> Float[Array, "branches slots"]:
+    row = jnp.searchsorted(intents.key, key)
+    return jnp.where((intents.key[row] == key)[None], intents.distance[row].T, jnp.inf)
+
+
+def _appended(path: Path, rail: Int[Array, " slots"], rails: Rails) -> Path:
+    last_knot, first_knot = rails.last_knot[path.rail[-1]], rails.first_knot[rail]
+    link = (rails.knots[first_knot] - rails.knots[last_knot]).T
+    start, knot = path.end + norm(link[0], link[1]), last_knot - path.knot_shift[-1]
+    legs = (
+        (path.rail, rail),
+        (path.start, start),
+        (path.first_knot, knot),
+        (path.knot_shift, first_knot - knot),
+    )
+    return Path(*(jnp.concatenate([old[1:], new[None]]) for old, new in legs), start + rails.length[rail])

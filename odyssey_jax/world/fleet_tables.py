@@ -1,0 +1,69 @@
+"""What reactive traffic knows before the episode: its rails, and where each logged vehicle would start."""
+
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from odyssey_jax.world.sizes import padded_with
+
+REMEMBERED_LEGS = 5  # a vehicle obeys the lights of this many edges, back from the end of its path
+INTENT_FIT_M = 4.5  # the log names a successor if it keeps this near to it on average
+INTENT_MARGIN_M = 1.25  # and so much nearer than to any other
+LANE_BITS = 14
+
+
+class Rails(struct.PyTreeNode, kw_only=True):
+    """The lines that vehicles drive on: lane centrelines, then the merge curves of the hand-off.
+
+    A merge curve runs on to the end of a lane, and has that lane's successors, limit and light.
+    """
+
+    length: Float[Array, " rails"]  # the release's paths stop one vertex short of their lane's end
+    last_step: Float[Array, " rails"]  # the length of the last segment that they do have
+    first_point: Int[Array, " rails"]
+    intervals: Int[Array, " rails"] = padded_with(1)
+    first_knot: Int[Array, " rails"]
+    last_knot: Int[Array, " rails"]  # at `length`; it is left out where another rail follows
+    lane: Int[Array, " rails"]
+    successors: Int[Array, "rails branches"] = padded_with(-1)  # straightest first
+    speed_limit: Float[Array, " rails"]  # zero without one
+    signalled: Bool[Array, " rails"]
+    signal: Int[Array, " rails"] = padded_with(-1)
+    stop_box: Float[Array, "rails 6"]  # the fields of `Boxes`; the length is zero without one
+    points: Float[Array, "rail_points 4"]  # evenly spaced: x, y, heading and the last knot so far
+    knots: Float[Array, "knots 3"]  # a coarse outline, for searches: x, y and arc length
+    signal_junction: Int[Array, " signals"] = padded_with(-1)  # the first signal of the same junction
+
+
+class Intents(struct.PyTreeNode):
+    """How far a logged run stays from each successor of a lane whose end it passes [m]."""
+
+    key: Int[Array, " intents"] = padded_with(2**31 - 1)  # run << LANE_BITS | lane, ascending
+    distance: Float[Array, "intents branches"] = padded_with(float("inf"))
+
+
+class Candidates(struct.PyTreeNode):
+    """The logged vehicles that may join the fleet, in the order of their ids."""
+
+    track: Int[Array, " candidates"]
+    section: Int[Array, " candidates"]
+    first_age: Int[Array, " candidates"]  # of its section, when it is on its first logged row
+    first_start: Int[Array, " candidates"]
+    rows: Int[Array, " candidates"]  # from its first to its last, gaps included
+
+
+class Starts(struct.PyTreeNode):
+    """How each candidate would join on each of its rows."""
+
+    pose: Int[Array, " starts"] = padded_with(-1)  # the row of `Poses`; -1 in a gap of the log
+    place: Int[Array, "starts 2"]  # the rail, or -1; the unbroken run of its log, or -1 if it does not fit
+    state: Float[Array, "starts 8"]  # the fields of `Boxes` on the lane, the arc length there and the speed
+
+
+class HandOff(struct.PyTreeNode):
+    """The vehicles that take over from their logs as the warm-up ends."""
+
+    candidate: Int[Array, " fleet"] = padded_with(-1)
+    run: Int[Array, " fleet"]
+    rails: Int[Array, "5 fleet"]  # the lanes that it remembers, then its merge curve
+    state: Float[Array, "4 fleet"]  # length, width, speed and the limit of its first lane
+    refused: Bool[Array, " candidates"]
