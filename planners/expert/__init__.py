@@ -1,0 +1,5 @@
+"""A rule-based planner that sees the true actors, the signals and the route's lanes."""
+
+from planners.expert.planner import Expert
+
+__all__ = ["Expert"]

@@ -1,0 +1,100 @@
+"""What each of the route's nearest lanes offers: a path, speeds along it and places to stop."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from odyssey_jax.geometry.frames import unwrap
+from odyssey_jax.loops import first_true
+from odyssey_jax.rules import EGO_WIDTH_M
+from odyssey_jax.scene.types import Light
+from odyssey_jax.sim.proposals import FRONT_M, Path
+from odyssey_jax.world.interfaces import Observation
+from odyssey_jax.world.lanes import GUIDE_STEP_M
+from planners.expert.parameters import Style
+
+LANES = 3  # the nearest three are the ego's own and its neighbours
+NOWHERE_M = 1e3
+NUDGE_RANGE_M = 0.4, 0.9
+ON_LANE_M = 1.2  # a signal is a lane's if both its ends are this near the centreline
+FIRM_BRAKING_MPS2, REACTION_S = 3.2, 0.7  # fit the controller's shortest comfortable stop
+YELLOW_OVERRUN_M = 2.0  # how far the bumper may come to rest past the line; on red it is the whole bonnet
+LAST_CHANGE_M, CHANGE_M = 26.0, 14.0  # before a lane's end: the place to wait for a gap, and for each more
+
+
+class Lane(NamedTuple):
+    """Distances are arc lengths from the ego's rear axle [m]."""
+
+    path: Path
+    curvature: Float[Array, " points"]
+    top_speed: Float[Array, " points"]  # from which the ego can slow down for every limit and bend ahead
+    slack_m: Float[Array, ""]  # how far the ego can move aside within the lane
+    stop: Float[Array, ""]  # the bumper must not pass this
+    junction: Float[Array, "2"]  # the start and the end of the next junction
+    in_junction: Bool[Array, ""]
+    reach: Float[Array, ""]
+    changes_due: Float[Array, ""]  # more than from the best lane
+    exists: Bool[Array, ""]
+
+
+def read_lanes(obs: Observation, style: Style) -> Lane:
+    """The nearest `LANES`, stacked. With none in sight, the first leads straight ahead."""
+    assert obs.route_lanes is not None and obs.route_lanes_mask is not None
+    assert obs.route_lanes_changes is not None and obs.route_lanes_reach is not None
+    changes = obs.route_lanes_changes
+    due = jnp.maximum(changes - jnp.min(jnp.where(changes >= 0, changes, changes.max())), 0)
+    rows = obs.route_lanes, obs.route_lanes_mask, obs.route_lanes_reach, due.astype(jnp.float32)
+    return jax.vmap(lambda *row: _read_lane(obs, style, *row))(*(column[:LANES] for column in rows))
+
+
+def _read_lane(
+    obs: Observation,
+    style: Style,
+    points: Float[Array, "points 6"],
+    mask: Bool[Array, " points"],
+    reach: Float[Array, ""],
+    due: Float[Array, ""],
+) -> Lane:
+    index = jnp.arange(len(mask))
+    last = jnp.maximum(jnp.sum(mask) - 1, 0)
+    x, y, heading, width, limit, connector = jnp.where(mask[:, None], points, points[last][None]).T
+    beyond = GUIDE_STEP_M * jnp.maximum(index - last, 0)
+    path = Path(x + beyond * jnp.cos(heading), y + beyond * jnp.sin(heading), unwrap(heading), GUIDE_STEP_M)
+    curvature = jnp.gradient(path.heading, GUIDE_STEP_M)
+
+    limit = style.limit_share * jnp.where(limit > 0, limit, style.unknown_limit_mps)
+    square = jnp.minimum(limit**2, style.lateral_accel_mps2 / (jnp.abs(curvature) + 1e-4))
+    slowing = style.braking_mps2 * path.arc  # half as hard as for a stop
+    top_speed = jnp.sqrt(lax.cummin(square + slowing, reverse=True) - slowing)
+
+    inside = (connector > 0) & mask
+    entry = first_true(inside & ~jnp.roll(inside, 1) & (path.arc >= FRONT_M - GUIDE_STEP_M))
+    exit_ = first_true(~inside & (index > entry))
+    # A lane that the ego is still moving into leaves it the room to arrive.
+    wait = jnp.maximum(reach - LAST_CHANGE_M - CHANGE_M * (due - 1) + FRONT_M, 5 * jnp.abs(y[0]))
+    return Lane(
+        path=path,
+        curvature=curvature,
+        top_speed=top_speed,
+        slack_m=jnp.clip((width[0] - EGO_WIDTH_M) / 2 - 0.1, *NUDGE_RANGE_M),
+        stop=jnp.minimum(_stop_for_lights(obs, path), jnp.where(due > 0, wait, NOWHERE_M)),
+        junction=jnp.where(entry < len(mask), GUIDE_STEP_M * (jnp.stack([entry, exit_]) - 0.5), NOWHERE_M),
+        in_junction=inside[1],
+        reach=reach,
+        changes_due=due,
+        exists=mask[0],
+    )
+
+
+def _stop_for_lights(obs: Observation, path: Path) -> Float[Array, ""]:
+    """The first line on this path whose light says stop, and at which the ego still can."""
+    assert obs.signals is not None and obs.signals_light is not None
+    entry, exit_ = (path.locate(obs.signals[:, column], obs.signals[:, column + 1]) for column in (0, 3))
+    on_path = (jnp.maximum(jnp.abs(entry.aside), jnp.abs(exit_.aside)) < ON_LANE_M) & (exit_.arc > entry.arc)
+    overrun = obs.speed * (REACTION_S + obs.speed / (2 * FIRM_BRAKING_MPS2)) + FRONT_M - entry.arc
+    red = (obs.signals_light == Light.RED) & (overrun < FRONT_M + 0.5)
+    yellow = (obs.signals_light == Light.YELLOW) & (overrun < YELLOW_OVERRUN_M)
+    return jnp.min(jnp.where(on_path & (red | yellow), entry.arc, NOWHERE_M))

@@ -1,0 +1,127 @@
+"""Where the other actors are likely to go, judged from this tick and the ones before."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from odyssey_jax.geometry.boxes import Boxes, separation
+from odyssey_jax.geometry.frames import Values, into_axes, norm, wrap
+from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
+from odyssey_jax.scene.types import ActorKind
+from odyssey_jax.sim.proposals import FRONT_M, Leads, Path, Place, coast, moved
+from odyssey_jax.world.interfaces import Observation
+
+STEP_S = 0.25
+TIMES = STEP_S * np.arange(1, 21, dtype=np.float32)
+MOVING_MPS = 0.3
+SMOOTHING = 0.3  # the weight of one tick in an estimate of acceleration or yaw rate
+ACCEL_RANGE_MPS2 = -4.0, 2.0
+ACCEL_FOR_S = 2.5
+TURN_FOR_M = 15.0  # a turn is expected to fade over this distance
+MAX_CURVATURE = 0.12  # 1/m
+DRIFT_FOR_S = 2.0  # a drift across a lane is expected to go on for this long
+CLAIM_S = 0.6  # a moving actor also claims the ground that it will cover in this time
+PEDESTRIAN_ROOM_M = 0.4  # on each side of one who walks
+PASSING_M = 0.25  # what leaves less room than this beside the ego is in its way
+
+
+class Tracks(NamedTuple):
+    """What is remembered of each row of `Observation.actors`."""
+
+    id: Int[Array, " actors"]
+    speed: Float[Array, " actors"]
+    heading: Float[Array, " actors"]  # in the ego's frame on the next tick
+    accel: Float[Array, " actors"]
+    yaw_rate: Float[Array, " actors"]
+
+
+class Others(NamedTuple):
+    """The actors now, and the ground that they claim at `TIMES`."""
+
+    now: Boxes
+    vx: Float[Array, " actors"]
+    vy: Float[Array, " actors"]
+    travel: Float[Array, "steps actors"]
+    speed: Float[Array, "steps actors"]
+    claims: Boxes
+    present: Bool[Array, " actors"]
+    avoidable: Bool[Array, " actors"]
+
+
+def no_tracks(rows: int) -> Tracks:
+    """The memory before the first tick."""
+    return Tracks(jnp.full(rows, -1, jnp.int32), *jnp.zeros((4, rows)))
+
+
+def track(before: Tracks, obs: Observation, ego_yaw_rate: Values) -> Tracks:
+    """Estimate each vehicle's acceleration and yaw rate from how it has changed."""
+    assert obs.actors is not None and obs.actors_id is not None and obs.actors_kind is not None
+    _, _, heading, vx, vy, _, _ = obs.actors.T
+    row = jnp.max(jnp.where(before.id[:, None] == obs.actors_id[None], jnp.arange(len(vx))[:, None], -1), 0)
+    last, speed = jax.tree.map(lambda column: column[row], before), norm(vx, vy)
+    known = (row >= 0) & (obs.actors_kind != ActorKind.PEDESTRIAN)
+
+    def smoothed(old: Array, new: Array) -> Array:
+        return jnp.where(known, old + SMOOTHING * (new - old), 0.0)
+
+    return Tracks(
+        id=obs.actors_id,
+        speed=speed,
+        heading=heading - DT * ego_yaw_rate,
+        accel=smoothed(last.accel, jnp.clip((speed - last.speed) / DT, *ACCEL_RANGE_MPS2)),
+        yaw_rate=smoothed(last.yaw_rate, wrap(heading - last.heading) / DT),
+    )
+
+
+def forecast(tracks: Tracks, obs: Observation) -> Others:
+    """Everyone keeps their acceleration and their turn for a while, and then goes straight on."""
+    assert obs.actors is not None and obs.actors_mask is not None and obs.actors_kind is not None
+    x, y, heading, vx, vy, length, width = obs.actors.T
+    now = Boxes(x, y, jnp.cos(heading), jnp.sin(heading), length, width)
+    moving = tracks.speed > MOVING_MPS
+    course = jnp.where(moving, jnp.arctan2(vy, jnp.where(moving, vx, 1.0)), heading)
+    speed, accel = (jnp.where(moving, values, 0.0)[None] for values in (tracks.speed, tracks.accel))
+    travel, speed, _ = coast(speed, accel, jnp.asarray(TIMES)[:, None], accel_for_s=ACCEL_FOR_S)
+    curvature = jnp.clip(tracks.yaw_rate / jnp.maximum(tracks.speed, 1.0), -MAX_CURVATURE, MAX_CURVATURE)
+    turn = curvature[None] * TURN_FOR_M * jnp.tanh(travel / TURN_FOR_M)
+
+    room = jnp.where(moving & (obs.actors_kind == ActorKind.PEDESTRIAN), 2 * PEDESTRIAN_ROOM_M, 0.0)
+    grown = jax.tree.map(lambda column: column[None], now.replace(length=length + room, width=width + room))
+    claims = moved(grown, course[None], travel + CLAIM_S / 2 * speed, turn)
+    claims = claims.replace(length=claims.length + CLAIM_S * speed)
+    return Others(now, vx, vy, travel, speed, claims, obs.actors_mask, obs.actors_mask & _is_avoidable(now))
+
+
+def leads(others: Others, place: Place, lane: Path, offsets: Float[Array, " points"]) -> Leads:
+    """Who is on a path that runs `offsets` to the left of a lane. `place` is where they are by that lane.
+
+    They are expected to keep to the lane's bends, which the forecast of their boxes knows nothing of.
+    """
+    box = others.now
+    cos, sin = map(jnp.abs, into_axes(box.cos, box.sin, place.cos, place.sin))
+    half_length, half_width = (
+        (box.length * cos + box.width * sin) / 2,
+        (box.length * sin + box.width * cos) / 2,
+    )
+    along, across = into_axes(others.vx, others.vy, place.cos, place.sin)
+    share = jnp.maximum(along, 0) / jnp.maximum(norm(along, across), MOVING_MPS)
+    # A step's law looks at the start of that step.
+    travel = jnp.concatenate([jnp.zeros_like(others.travel[:1]), others.travel[:-1]])
+    arc = (place.arc - half_length)[None] + share[None] * travel
+    drift = jnp.where(along > -1.0, across, 0.0)[None] * np.minimum(TIMES - STEP_S, DRIFT_FOR_S)[:, None]
+    # The ego is nearest to it when its own front comes alongside.
+    aside = place.aside - lane.sample(offsets, place.arc - half_length - FRONT_M / 2)
+    reaches = jnp.abs(aside[None] + drift) < (half_width + EGO_WIDTH_M / 2 + PASSING_M)[None]
+    ahead = others.present & (place.arc > FRONT_M)
+    return Leads(arc, share[None] * others.speed, reaches & ahead[None])
+
+
+def _is_avoidable(boxes: Boxes) -> Bool[Array, " actors"]:
+    """Not so those who follow the ego, or who have driven into it."""
+    ego = Boxes(*jnp.array([REAR_AXLE_TO_CENTER_M, 0, 1, 0, EGO_LENGTH_M, EGO_WIDTH_M]))
+    in_line = jnp.minimum(jnp.abs(boxes.y), jnp.abs(ego.seen_from(boxes).y)) < (boxes.width + ego.width) / 2
+    follows = (boxes.x < 0) & (boxes.cos > 0.5) & in_line
+    return ~follows & (separation(ego, boxes) > 0)

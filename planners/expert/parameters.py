@@ -1,0 +1,31 @@
+"""What can be tuned. Every field is a pytree leaf."""
+
+from flax import struct
+
+
+class Style(struct.PyTreeNode, kw_only=True):
+    """How the expert drives along a path."""
+
+    limit_share: float = 1.0  # of the speed limit
+    unknown_limit_mps: float = 11.0
+    accel_mps2: float = 1.8
+    braking_mps2: float = 2.0  # when it has the choice
+    lateral_accel_mps2: float = 2.2
+    headway_s: float = 1.0
+    min_gap_m: float = 3.0  # leaves room to steer round what stands ahead
+    settle_m: float = 3.5  # an offset from the path decays over this distance plus
+    settle_s: float = 0.5  # this much driving
+
+
+class Costs(struct.PyTreeNode, kw_only=True):
+    """How it judges proposals. Each cost is in metres of progress."""
+
+    collision: float = 1500.0
+    near_miss: float = 30.0
+    near_miss_m: float = 0.6
+    trust_s: float = 1.2  # the weight of a forecast falls by a factor of e in this time
+    blocking: float = 40.0  # to come to rest within a junction
+    wrong_lane: float = 8.0  # for each lane change still due; it grows as the lane's end comes near
+    lane_change: float = 5.0
+    nudge: float = 2.0
+    hard_braking: float = 30.0
