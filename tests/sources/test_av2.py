@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+from pyarrow import feather
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.scene.types import ActorKind, AreaKind
@@ -138,3 +139,12 @@ def test_a_scenario_without_its_ego_is_refused(tmp_path):
     pd.read_parquet(path).query("track_id != 'AV'").to_parquet(path)
     with pytest.raises(InputError, match="the ego's track 'AV'"):
         read_scene(path)
+
+
+def test_a_table_whose_text_offsets_are_damaged_is_refused_and_does_not_crash_arrow(log):
+    table = feather.read_table(log / BOXES)
+    feather.write_feather(table, log / BOXES, compression="uncompressed")
+    offsets = table["track_uuid"].chunk(0).buffers()[1].to_pybytes()[:32]
+    (log / BOXES).write_bytes((log / BOXES).read_bytes().replace(offsets, offsets[:8] + b"\x7f" * 24))
+    with pytest.raises(InputError, match="damaged"):
+        read_scene(log)

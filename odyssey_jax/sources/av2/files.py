@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import feather, parquet
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.scene.file import check_file
@@ -43,14 +45,18 @@ def part(path: Path, what: str) -> Iterator[None]:
 def read_table(path: Path, columns: Sequence[str]) -> pd.DataFrame:
     """These columns of a Feather or Parquet file."""
     try:
-        table = pd.read_feather(path) if path.suffix == ".feather" else pd.read_parquet(path)
+        table = feather.read_table(path) if path.suffix == ".feather" else parquet.ParquetFile(path).read()
+        table.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"truncated, damaged or not an Argoverse 2 table ({error})") from error
-    if missing := [column for column in columns if column not in table]:
+    if missing := [column for column in columns if column not in table.column_names]:
         raise InputError(f"the table has no column {missing[0]!r}")
-    if table.empty:
+    if table.num_rows == 0:
         raise InputError("the table has no rows")
-    return table[list(columns)]
+    frame = table.select(columns).to_pandas(ignore_metadata=True)
+    if len(blank := np.argwhere(frame.isna())):
+        raise InputError(f"{columns[blank[0, 1]]} is NaN on row {blank[0, 0]}")
+    return frame
 
 
 def only_map(folder: Path) -> Path:
