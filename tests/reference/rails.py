@@ -12,6 +12,7 @@ from .sections import per_scene
 
 MAX_TURN = np.radians(45)  # between a logged pose and its rail, and along a merge curve
 SAME_POINT = 1e-8  # m
+LONGEST_SEGMENT = 2.0  # m; the benchmark's maps are denser, and its paths lose their last segment
 
 
 class Path(Polyline):
@@ -39,7 +40,8 @@ class Edge:
     """A lane or a lane connector."""
 
     def __init__(self, lane):
-        self.lane, self.line = lane, Polyline(lane.centerline)
+        dense = shapely.segmentize(shapely.linestrings(lane.centerline), LONGEST_SEGMENT)
+        self.lane, self.line = lane, Polyline(shapely.get_coordinates(dense))
         self.poses = np.column_stack([self.line.xy, np.append(self.line.headings, self.line.headings[-1])])
         self.path = without_last_vertex(self.poses)
         self.successors = []

@@ -26,7 +26,7 @@ class Seekers(NamedTuple):
     """The vehicles that look for a leader."""
 
     active: Bool[Array, " slots"]
-    slot: Int[Array, " slots"]
+    body: Int[Array, " slots"]  # its own place among the `Bodies`
     order: Int[Array, " slots"]
     corridor: Boxes
     footprint: Boxes
@@ -35,7 +35,7 @@ class Seekers(NamedTuple):
 
 
 class Bodies(NamedTuple):
-    """What may lead: the fleet in its own slots, then the ego, then the obstacles.
+    """What may lead: the ego, then the fleet, then the obstacles. The first wins a tie.
 
     `shapes` has one chain for each body, and then one more for each vehicle, as it is after its move.
     """
@@ -75,7 +75,7 @@ def _search(seekers: Seekers, bodies: Bodies) -> tuple[Int[Array, " slots"], Slo
         )
 
     blocks = (last_true(seekers.active) + _BLOCK) // _BLOCK
-    return lax.fori_loop(0, blocks, block, (jnp.full_like(seekers.slot, NONE), seekers.nearer_than))
+    return lax.fori_loop(0, blocks, block, (jnp.full_like(seekers.body, NONE), seekers.nearer_than))
 
 
 def _nearest_first(seekers: Seekers, bodies: Bodies) -> tuple[Int[Array, " block"], Float[Array, " block"]]:
@@ -83,7 +83,7 @@ def _nearest_first(seekers: Seekers, bodies: Bodies) -> tuple[Int[Array, " block
     count, bounds = len(bodies.present), expand(bodies.bounds, 1)
     body = jnp.arange(count)[:, None]
     near = jnp.any(separation(expand(seekers.corridor, 1), expand(bounds, 0)) <= 0, axis=0)
-    near &= bodies.present[:, None] & seekers.active[None] & (body != seekers.slot[None])
+    near &= bodies.present[:, None] & seekers.active[None] & (body != seekers.body[None])
     least = jnp.maximum(separation(expand(seekers.bounds, 0), bounds), 0)
     # With the index in the low bits of the distance, one integer minimum finds both.
     keys = jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY)
@@ -95,14 +95,14 @@ def _nearest_first(seekers: Seekers, bodies: Bodies) -> tuple[Int[Array, " block
     def test(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         key, leader, gap = carry
         index = key & (1 << _INDEX_BITS) - 1
-        index = jnp.where(bodies.order[index] < seekers.order, index + count, index)
+        index = jnp.where(bodies.order[index] < seekers.order, index + count - 1, index)
         shape = pick(bodies.shapes, index)
         distance = chain_distance(seekers.footprint, shape)
         leads = (key < _NO_KEY) & (distance < gap) & chains_touch(seekers.corridor, shape)
         key = jnp.min(jnp.where(keys > key[None], keys, _NO_KEY), axis=0)
         return key, jnp.where(leads, index, leader), jnp.where(leads, distance, gap)
 
-    start = jnp.min(keys, axis=0), jnp.full_like(seekers.slot, NONE), seekers.nearer_than
+    start = jnp.min(keys, axis=0), jnp.full_like(seekers.body, NONE), seekers.nearer_than
     return lax.while_loop(undecided, test, start)[1:]
 
 

@@ -46,19 +46,17 @@ def move(
 
     corridor = strips.corridor(line, fleet, box)
     red_gap = leaders.red_light_gap(fleet, corridor, footprint, rails, lights)
-    slot = jnp.arange(len(fleet.arc))
-    seekers = leaders.Seekers(fleet.active, slot, fleet.order, corridor, footprint, bounds, red_gap)
-    others = join(expand(ego.box, 0), obstacles.box)
-    repeated = jax.tree.map(lambda values: jnp.tile(values[None], (len(footprint.x), 1)), others)
+    body, ego_box = 1 + jnp.arange(len(fleet.arc)), expand(ego.box, 0)
+    seekers = leaders.Seekers(fleet.active, body, fleet.order, corridor, footprint, bounds, red_gap)
     bodies = leaders.Bodies(
-        present=jnp.concatenate([fleet.active, jnp.ones(1, bool), obstacles.present]),
-        order=jnp.append(fleet.order, jnp.full(len(others.x), _LAST)),
-        bounds=join(bounds, others),
-        shapes=join(footprint, repeated, moved_footprint),
+        present=jnp.concatenate([jnp.ones(1, bool), fleet.active, obstacles.present]),
+        order=jnp.pad(fleet.order, (1, len(obstacles.id)), constant_values=_LAST),
+        bounds=join(ego_box, bounds, obstacles.box),
+        shapes=join(_as_chain(ego_box), footprint, _as_chain(obstacles.box), moved_footprint),
     )
     leader, gap = leaders.find(seekers, bodies)
 
-    speeds = jnp.concatenate([fleet.speed, ego.center_speed[None], jnp.zeros(len(obstacles.id)), moved.speed])
+    speeds = jnp.concatenate([ego.center_speed[None], fleet.speed, jnp.zeros(len(obstacles.id)), moved.speed])
     alignment = bodies.shapes.cos[0, leader] * box.cos + bodies.shapes.sin[0, leader] * box.sin
     leader_speed = jnp.where(leader == leaders.NONE, 0, speeds[leader] * alignment)
     gap = jnp.where(gap < FAR, gap, fleet.remaining - fleet.length / 2)
@@ -71,3 +69,7 @@ def _chord_frame(line: strips.Outline, fleet: Fleet, box: Boxes, rules: Rules) -
     x, y = line.at((fleet.arc + fleet.length / 2 + rules.idm.headway_s * fleet.speed)[None])
     dx, dy = x[0] - box.x + box.cos * fleet.length / 2, y[0] - box.y + box.sin * fleet.length / 2
     return box.replace(cos=ratio(dx, norm(dx, dy), if_zero=1.0), sin=ratio(dy, norm(dx, dy)))
+
+
+def _as_chain(boxes: Boxes) -> Boxes:
+    return jax.tree.map(lambda values: jnp.tile(values[None], (1 + strips.PIECES, 1)), boxes)

@@ -10,6 +10,8 @@ from jaxtyping import Bool, Float, Int
 from odyssey_jax.geometry import polyline
 from odyssey_jax.scene.types import AreaKind, Scene
 
+# A path leaves out its last segment, which is harmless only on a map as dense as nuPlan's.
+MAX_SEGMENT_M = 2.0
 MAX_SNAP_M = 3.0
 MAX_TURN_RAD = np.radians(45)
 SNAP_CHORD_M = 0.5
@@ -50,8 +52,12 @@ class LaneNet:
         near = shapely.dwithin(region, [lane.polygon for lane in scene.road.lanes], distance_m)
         self.lanes = [lane for lane, kept in zip(scene.road.lanes, near, strict=True) if kept]
         self.junctions = [area.polygon for area in scene.road.areas if area.kind == AreaKind.INTERSECTION]
-        self.poses = [with_headings(polyline.without_repeats(lane.centerline)) for lane in self.lanes]
-        self.lines = np.array([shapely.LineString(poses[:, :2]) for poses in self.poses], object)
+        lines = (shapely.LineString(polyline.without_repeats(lane.centerline)) for lane in self.lanes)
+        self.lines = np.array(list(lines), object)
+        self.poses = [
+            with_headings(shapely.get_coordinates(line))
+            for line in shapely.segmentize(self.lines, MAX_SEGMENT_M)
+        ]
         self.whole = Lines(self.poses)
         self.path_length = np.array([arc[path_vertices(len(arc)) - 1] for arc in self.whole.arcs])
         index, curvature = {lane.id: number for number, lane in enumerate(self.lanes)}, self._curvature()
