@@ -1,0 +1,104 @@
+"""Fixer's weights, their file, and the three stages that they make."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from odyssey_jax.errors import InputError, import_extra
+from render_bridge.fixer.architecture import Architecture
+from render_bridge.fixer.store import written_whole
+from render_bridge.fixer.tokenizer import Decoder, Encoder
+from render_bridge.fixer.transformer import Transformer
+
+FORMAT = "odyssey-jax fixer 1"
+RANDOM = "random weights, no refinement"
+
+
+class Network(nn.Sequential):
+    """Images to images, with colours from -1 to 1, at the architecture's own size."""
+
+    def __init__(self, sizes: Architecture) -> None:
+        super().__init__()
+        self.encoder = Encoder(sizes)
+        self.transformer = Transformer(sizes)
+        self.decoder = Decoder(sizes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Weights:
+    sizes: Architecture
+    tensors: dict[str, Tensor]  # a Network's state, in bfloat16
+    origin: str  # the checkpoint's name, or RANDOM
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Names these very weights, in results and in the cache of graphs and engines."""
+        digest = hashlib.sha256(repr(self.sizes).encode())
+        for _, tensor in sorted(self.tensors.items()):
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:12]
+
+    def network(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> Network:
+        with torch.device("meta"):
+            network = Network(self.sizes)
+        state = {key: tensor.to(device, dtype) for key, tensor in self.tensors.items()}
+        network.load_state_dict(state, assign=True)
+        for half in (network.encoder, network.decoder):
+            half.to(dtype)  # the Haar filters; the transformer's rotations stay in float32
+        return network.to(device).eval().requires_grad_(False)
+
+
+def shapes(sizes: Architecture) -> dict[str, tuple[int, ...]]:
+    """The key and shape of every tensor that a network of these sizes needs."""
+    with torch.device("meta"):
+        return {key: tuple(tensor.shape) for key, tensor in Network(sizes).state_dict().items()}
+
+
+def random_weights(sizes: Architecture, seed: int = 0) -> Weights:
+    """Weights that keep activations near unit size. They leave torch's global generator alone."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for key, shape in shapes(sizes).items():
+        noise = torch.randn(shape, generator=generator)
+        if key.endswith(("bias", "latent_mean")):
+            noise *= 0.1
+        elif len(shape) == 1 or key.endswith("latent_std"):
+            noise = 1 + 0.1 * noise
+        else:
+            noise *= noise[0].numel() ** -0.5
+        tensors[key] = noise.bfloat16()
+    return Weights(sizes, tensors, RANDOM)
+
+
+def save_weights(weights: Weights, path: Path) -> None:
+    metadata = {
+        "format": FORMAT,
+        "sizes": json.dumps(dataclasses.asdict(weights.sizes)),
+        "origin": weights.origin,
+        "digest": weights.digest,
+    }
+    with written_whole(path) as draft:
+        import_extra("safetensors.torch", "render").save_file(weights.tensors, draft, metadata)
+
+
+def load_weights(path: Path) -> Weights:
+    safetensors = import_extra("safetensors", "render")
+    if not path.is_file():
+        raise InputError(f"{path}: no such file of Fixer weights; `odyssey fixer` makes one")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ValueError(f"its format is not {FORMAT!r}")
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        weights = Weights(Architecture.from_dict(json.loads(metadata["sizes"])), tensors, metadata["origin"])
+        if weights.digest != metadata["digest"]:
+            raise ValueError("its checksum is wrong")
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path}: damaged, or not a file that `odyssey fixer` wrote ({error})") from error
+    return weights
