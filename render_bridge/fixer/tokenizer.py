@@ -1,6 +1,6 @@
 """The Cosmos continuous image tokenizer: an autoencoder between images and normalised latents.
 
-Layers carry the names that they have in the published weights, so those load without a table of renames.
+Layers carry the names that they have in the published weights, but for a prefix.
 """
 
 import torch
@@ -25,6 +25,14 @@ def haar_filters() -> Float[Tensor, "48 3 4 4"]:
     step = torch.einsum("ux,vy->uvyx", signs, signs).flatten(0, 1)
     filters = torch.einsum("sYX,fyx,oc->sfocYyXx", step, step, torch.eye(3, device="cpu"))
     return filters.reshape(HAAR_BANDS, 3, HAAR_SIDE, HAAR_SIDE)
+
+
+def published_key(key: str) -> str | None:
+    """The name in `state_dict_vae` of one of a Network's tensors, or None if it does not come from there."""
+    half, layer = key.split(".")[:2]
+    if half == "transformer" or layer.startswith("latent_"):
+        return None
+    return key if layer.endswith("quant_conv") else f"{half}.{key}"
 
 
 def _norm(width: int) -> nn.GroupNorm:

@@ -1,0 +1,57 @@
+"""`odyssey fixer`: convert the published weights, export ONNX graphs and build TensorRT engines."""
+
+from pathlib import Path
+
+import tyro
+
+from odyssey_jax.errors import InputError, import_extra
+
+
+def run(
+    source: tyro.conf.Positional[str | None] = None,
+    *,
+    out: Path | None = None,
+    onnx: tyro.conf.FlagCreatePairsOff[bool] = False,
+    tensorrt: tyro.conf.FlagCreatePairsOff[bool] = False,
+    verify: bool = True,
+) -> int:
+    """Convert Fixer's published weights, and prepare them for ONNX Runtime or TensorRT.
+
+    Args:
+        source: A folder that holds the published files, a .pkl checkpoint, or a repository on the
+            Hugging Face hub: ADRLAB/odyssey-models or nvidia/Fixer. Without one, the weights already
+            converted, or else the first repository, which has the benchmark's own (a download of 4.3 GB).
+        out: The file of converted weights. By default it is in the cache, where the cameras look for it.
+        onnx: Also export the float32 graphs that ONNX Runtime runs.
+        tensorrt: Also export the bfloat16 graphs, and build TensorRT engines for this GPU.
+        verify: Compare our tokenizer with the published TorchScript trace, which is run for this.
+    """
+    torch = import_extra("torch", "render")
+
+    from render_bridge.fixer import engines, graphs, published
+    from render_bridge.fixer.conversion import convert
+    from render_bridge.fixer.network import load_weights, save_weights
+    from render_bridge.fixer.store import default_weights
+
+    path = out or default_weights()
+    if path.suffix != ".safetensors" or path.is_dir():
+        raise InputError(f"--out {path}: name a file that ends in .safetensors")
+    if tensorrt:
+        engines.library()  # a missing library should not be found out after the download
+    if source is None and path.exists():
+        weights = load_weights(path)
+    else:
+        files = published.locate(published.BENCHMARK_REPOSITORY if source is None else source)
+        print(
+            f"Converting {files.checkpoint}. NVIDIA's Open Model License governs these weights.", flush=True
+        )
+        weights = convert(files, verify=verify)
+        save_weights(weights, path)
+    print(f"Weights: {path}: {weights.origin} ({weights.digest})", flush=True)
+    if onnx:
+        for graph in graphs.export(weights, torch.float32):
+            print(f"Graph: {graph.path}")
+    if tensorrt:
+        for _, engine in engines.build(weights):
+            print(f"Engine: {engine}")
+    return 0
