@@ -62,7 +62,8 @@ def _compiled(weights: Weights, device: torch.device) -> Backend:
     for half in (network.encoder, network.decoder):
         half.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     for part in (network.encoder, *network.transformer.blocks, network.decoder):
-        part.compile(fullgraph=True, dynamic=False)
+        # Otherwise kernels are chosen by timing, and sums round differently from one process to the next.
+        part.compile(fullgraph=True, dynamic=False, options={"deterministic": True})
     source = torch.zeros((1, 3, *weights.sizes.image_size), dtype=torch.bfloat16, device=device)
     for _ in range(WARM_UP_RUNS):
         network(source)

@@ -25,11 +25,11 @@ MAX_CODE_BYTES = 16 * 2**20  # the real traces have less than a hundredth of thi
 
 _STRUCTURE = "Constant GetAttr ListConstruct ListUnpack NumToTensor TupleConstruct TupleUnpack ConstantChunk"
 _ARITHMETIC = """
-    Int ScalarImplicit _convolution add arange bmm cat chunk clone constant_pad_nd contiguous conv2d
-    conv_transpose2d convolution detach div dropout expand flatten flip floor_divide group_norm matmul mul neg
-    pad permute pixel_shuffle pixel_unshuffle pow reflection_pad2d repeat repeat_interleave reshape rsub
-    scaled_dot_product_attention select sigmoid silu size slice softmax split sqrt squeeze stack sub to
-    transpose type_as unbind unsqueeze upsample_nearest2d view
+    Int ScalarImplicit _convolution _convolution_mode add arange bmm cat chunk clone constant_pad_nd
+    contiguous conv2d conv_transpose2d convolution detach div dropout expand flatten flip floor_divide
+    group_norm matmul mul neg pad permute pixel_shuffle pixel_unshuffle pow reflection_pad2d repeat
+    repeat_interleave reshape rsub scaled_dot_product_attention select sigmoid silu size slice softmax split
+    sqrt squeeze stack sub to transpose type_as unbind unsqueeze upsample_nearest2d view
 """
 _ALLOWED = {f"prim::{name}" for name in _STRUCTURE.split()} | {
     f"aten::{name}" for name in _ARITHMETIC.split()
