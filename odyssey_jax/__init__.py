@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from odyssey_jax.api import evaluate, load_scenes
+    from odyssey_jax.api import evaluate, load_results, load_scenes
     from odyssey_jax.episode.prepare import prepare
     from odyssey_jax.episode.rollout import rollout
     from odyssey_jax.episode.tick import reset, step
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from odyssey_jax.metrics.score import Score, score
     from odyssey_jax.metrics.tally import penalties
     from odyssey_jax.rules import Rules
+    from odyssey_jax.runner.host_planner import Batch, HostPlanner
     from odyssey_jax.runner.results import Results
     from odyssey_jax.scene.file import save_scene
     from odyssey_jax.scene.types import Scene
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from odyssey_jax.world.tables import World
 
 _EXPORTS = {
-    "api": ("evaluate", "load_scenes"),
+    "api": ("evaluate", "load_results", "load_scenes"),
     "episode.prepare": ("prepare",),
     "episode.rollout": ("rollout",),
     "episode.tick": ("reset", "step"),
@@ -32,6 +33,7 @@ _EXPORTS = {
     "metrics.score": ("Score", "score"),
     "metrics.tally": ("penalties",),
     "rules": ("Rules",),
+    "runner.host_planner": ("Batch", "HostPlanner"),
     "runner.results": ("Results",),
     "scene.file": ("save_scene",),
     "scene.types": ("Scene",),

@@ -1,23 +1,22 @@
 """Load scenes and evaluate a planner on them."""
 
+import operator
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import track
-
-from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.tick import as_traffic
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules, as_rules
-from odyssey_jax.runner.episodes import default_width, run_episodes
-from odyssey_jax.runner.planner_lookup import find_planner, name_of
+from odyssey_jax.runner.campaign import run_campaign
+from odyssey_jax.runner.host_planner import HostPlanner
+from odyssey_jax.runner.machine import Job
 from odyssey_jax.runner.results import Results
+from odyssey_jax.runner.roster import Source, roster
+from odyssey_jax.runner.store import Store
 from odyssey_jax.scene.file import load_scene, scene_files
 from odyssey_jax.scene.types import Scene
-from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic, as_planner
+from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic
 
 BUNDLED = Path(__file__).parent / "bundled"
 
@@ -36,37 +35,49 @@ def load_scenes(paths: Paths | None = None, *, tags: str | Iterable[str] = ()) -
 
 
 def evaluate(
-    planner: str | Planner | Callable[[Observation], Plan],
-    scenes: Scene | Iterable[Scene] | None = None,
+    planner: str | os.PathLike | Planner | HostPlanner | Callable[[Observation], Plan],
+    scenes: Source | Iterable[Source] | None = None,
     *,
     traffic: str | Traffic | Sequence[str | Traffic] = ("nr", "r"),
     rules: str | Rules = "official",
     seed: int = 0,
     width: int | None = None,
     progress: bool = False,
+    out: str | os.PathLike | None = None,
+    shard: tuple[int, int] = (1, 1),
+    ray: str | None = None,
 ) -> Results:
     """Drive every scene in every kind of traffic, and score each episode.
 
-    `planner` is a function, a `Planner` or a name. `width` is how many episodes step together; results
-    repeat bit for bit at one width on one kind of device.
+    Args:
+        planner: A function, a `Planner`, a `HostPlanner`, a name or an agent YAML.
+        scenes: Scenes, or files and folders, which are read as their turn comes. None is the bundled scenes.
+        traffic: "nr", "r" or your own, or several of these.
+        rules: A preset's name, or `Rules`.
+        seed: For the planner's random keys.
+        width: How many episodes step together on a device. Results repeat bit for bit at one width on one
+            kind of device.
+        progress: Whether to show a progress bar on a terminal.
+        out: A folder that keeps each episode as it ends. The same call with the same folder resumes.
+        shard: `(i, n)` drives every nth scene from the ith on, counting from 1.
+        ray: The address of a Ray cluster to spread the scenes over, or "local" to start one.
     """
-    rules, name = as_rules(rules), name_of(planner)
-    planner = as_planner(find_planner(planner) if isinstance(planner, str) else planner)
     kinds = traffic if isinstance(traffic, list | tuple) else [traffic]
     modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
-    scenes = load_scenes() if scenes is None else [scenes] if isinstance(scenes, Scene) else list(scenes)
-    width = default_width() if width is None else width
-    if not scenes or not modes or width < 1:
+    if len(modes) < len(kinds):
+        raise InputError("two kinds of traffic have the same name; your own are named by their class")
+    job = Job(planner, modes, as_rules(rules), operator.index(seed), width and operator.index(width))
+    entries, (index, count) = roster(BUNDLED if scenes is None else scenes), shard
+    if not entries or not modes or (width is not None and width < 1):
         raise InputError("evaluate needs at least one scene, one kind of traffic and a width of at least 1")
-    if repeated := [name for name, count in Counter(scene.name for scene in scenes).items() if count > 1]:
-        raise InputError(f"two scenes are named {repeated[0]!r}: results need a different name for each")
+    if not 1 <= index <= count:
+        raise InputError(f"there is no shard {index}/{count}: shards count from 1/N to N/N")
+    if count > len(entries):
+        raise InputError(f"{len(entries)} scenes cannot fill {count} shards")
+    folder = None if out is None else Path(out)
+    return run_campaign(job, entries, out=folder, shard=(index, count), ray=ray, progress=progress)
 
-    keep_compilations()
-    running = run_episodes(planner, scenes, modes, rules, seed=seed, width=width)
-    if progress:
-        running = iter(
-            track(running, "Driving", len(scenes) * len(modes), console=Console(stderr=True), transient=True)
-        )
-    ended = {(record.row["react"], record.row["scene"]): record for record in running}
-    labels = {"agent": name, "inputs": " ".join(sorted(planner.inputs)), "rules": rules.name}
-    return Results.of((ended[react, scene.name] for react in modes for scene in scenes), labels)
+
+def load_results(folder: str | os.PathLike) -> Results:
+    """The results in a folder that `evaluate` wrote, or is writing. Unfinished episodes are `missing`."""
+    return Store(Path(folder)).results()

@@ -1,14 +1,22 @@
 """`odyssey eval`."""
 
+import os
+import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
+from odyssey_jax.errors import InputError
+
 if TYPE_CHECKING:
     import pandas as pd
 
+    from odyssey_jax.runner.results import Results
+
 _SHOWN = ("RouteDS", "SDC", "RC", "PLCA", "PLCS", "Eff.", "Comf.")
+_FAILURES_SHOWN = 10
 
 
 def run(
@@ -21,30 +29,95 @@ def run(
     out: Path | None = None,
     seed: int = 0,
     width: int | None = None,
+    shard: Annotated[str, tyro.conf.arg(metavar="I/N")] = "1/1",
+    gpus: str | None = None,
+    ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None,
 ) -> int:
     """Evaluate a planner.
 
     Args:
         scenes: Scene files or folders. Without any, the bundled scenes.
-        planner: A built-in name such as log, route or stand; or file.py:name, or module:name.
+        planner: A built-in name such as log, route or stand; file.py:name; module:name; or agent.yaml.
         traffic: Traffic modes, separated by commas.
         rules: The preset of rules.
         tag: Keep only the scenes with this tag. It may be repeated.
-        out: A folder for runs.csv, summary.csv and events.csv.
+        out: A folder for the results. Running the same command again resumes.
         seed: For the planner's random keys.
         width: How many episodes step together. The default suits the device.
+        shard: Drive only the Ith of N parts of the scenes, counting from 1. `odyssey merge` joins them.
+        gpus: The GPUs to use, such as 0,2. The default is all of them.
+        ray: Spread the scenes over this Ray cluster. `local` starts one on this machine.
     """
-    from odyssey_jax.api import evaluate, load_scenes
+    if not (part := re.fullmatch(r"(\d+)/(\d+)", shard)):
+        raise InputError(f"--shard is I/N, such as 1/4, not {shard!r}")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a PyTorch planner shares the GPU
+    if gpus is not None:
+        _use_gpus(gpus, ray)
 
-    if out is not None:
-        out.mkdir(parents=True, exist_ok=True)
-    modes = [mode.strip() for mode in traffic.split(",")]
-    loaded = load_scenes(scenes or None, tags=tag)
-    results = evaluate(planner, loaded, traffic=modes, rules=rules, seed=seed, width=width, progress=True)
-    if out is not None:
-        results.to_csv(out)
+    from odyssey_jax.api import BUNDLED, evaluate
+    from odyssey_jax.runner.roster import roster
+
+    results = evaluate(
+        planner,
+        roster(scenes or BUNDLED, tags=tag),
+        traffic=[mode.strip() for mode in traffic.split(",")],
+        rules=rules,
+        seed=seed,
+        width=width,
+        progress=True,
+        out=out,
+        shard=(int(part[1]), int(part[2])),
+        ray=ray,
+    )
+    return conclude(results)
+
+
+def conclude(results: "Results") -> int:
+    """Print the failures and the sheets. Returns the exit code."""
+    failures = results.runs[results.runs["status"] != "complete"]
+    for row in failures.head(_FAILURES_SHOWN).itertuples():
+        print(f"odyssey: {row.scene} ({row.react}): {row.status}: {row.reason}", file=sys.stderr)
+    if len(failures) > _FAILURES_SHOWN:
+        print(f"odyssey: and {len(failures) - _FAILURES_SHOWN} more that are not complete", file=sys.stderr)
     print_summary(results.summary)
     return 0 if results.final else 1
+
+
+def visible_gpus(chosen: str, visible: str | None) -> str:
+    """CUDA_VISIBLE_DEVICES for the chosen GPUs, which count among those that were `visible` before.
+
+    >>> visible_gpus("0,2", None), visible_gpus("1", "4,5")
+    ('0,2', '5')
+    """
+    if not re.fullmatch(r" *\d+ *(, *\d+ *)*", chosen):
+        raise InputError(f"--gpus is numbers separated by commas, such as 0,2, not {chosen!r}")
+    numbers = sorted({int(number) for number in chosen.split(",")})
+    if visible is None:
+        return ",".join(map(str, numbers))
+    names = [name for name in visible.split(",") if name]
+    if numbers[-1] >= len(names):
+        raise InputError(
+            f"--gpus {chosen}: CUDA_VISIBLE_DEVICES={visible} leaves {len(names)}, counted from 0"
+        )
+    return ",".join(names[number] for number in numbers)
+
+
+def _use_gpus(chosen: str, ray: str | None) -> None:
+    """Hide the other GPUs from JAX, from the planner and from the processes that are started later."""
+    if ray not in (None, "local"):
+        raise InputError("--gpus chooses among this machine's GPUs, so it does not go with a Ray address")
+    visible = os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(
+        chosen, os.environ.get("CUDA_VISIBLE_DEVICES")
+    )
+
+    import jax
+
+    found = sum(device.platform == "gpu" for device in jax.local_devices())
+    if found != len(visible.split(",")):
+        raise InputError(
+            f"--gpus {chosen}: JAX finds {found} of these; "
+            "check nvidia-smi, and pip install 'odyssey-jax[cuda]'"
+        )
 
 
 def print_summary(summary: "pd.DataFrame") -> None:
@@ -54,7 +127,11 @@ def print_summary(summary: "pd.DataFrame") -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    title = Text(f"{summary['agent'][0]}, {summary['rules'][0]} rules")
+    about = summary.iloc[0]
+    notes = [f"{about['rules']} rules", f"shard {about['shard']}" if about["shard"] else ""]
+    if summary["benchmark_set"].all():
+        notes += ["the benchmark's scenes", f"perception: {about['perception']}"]
+    title = Text(", ".join([about["agent"], *filter(None, notes)]))
     table = Table(
         "traffic",
         *(Column(name, justify="right") for name in (*_SHOWN, "complete")),

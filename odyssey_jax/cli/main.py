@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from odyssey_jax.cli import eval, generate, import_, inspect, rescore
+from odyssey_jax.cli import eval, generate, import_, inspect, merge, rescore
 from odyssey_jax.errors import InputError
 
 ENTRY_POINTS = "odyssey_jax.commands"
@@ -19,6 +19,7 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "import": import_.run,
     "generate": generate.run,
     "inspect": inspect.run,
+    "merge": merge.run,
     "rescore": rescore.run,
 }
 

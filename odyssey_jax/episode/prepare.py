@@ -1,5 +1,6 @@
 """The one crossing from the host to the device."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import jax
@@ -40,7 +41,8 @@ def tables_of(scene: Scene, rules: Rules) -> World:
     if not isinstance(scene, Scene):
         raise InputError(f"expected a Scene, as load_scenes gives, not {type(scene).__name__}")
     validate(scene)
-    world = cached_world(f"{scene_hash(scene)} {rules.prepared}", lambda: build_world(scene, rules))
+    content = scene_hash(dataclasses.replace(scene, name="", tags=()))  # neither shapes the tables
+    world = cached_world(f"{content} {rules.prepared}", lambda: build_world(scene, rules))
     needs = [*axis_lengths(world), ("slots", int(world.slots_wanted))]
     for size in SIZE_CLASSES:
         if not (excess := [(axis, length) for axis, length in needs if length > capacity(size, axis)]):

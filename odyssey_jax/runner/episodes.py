@@ -3,18 +3,24 @@
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from odyssey_jax.episode.prepare import padded, tables_of
+from odyssey_jax.errors import InputError
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.events import Legend
+from odyssey_jax.runner.host_planner import ABORTED, HostPlanner
+from odyssey_jax.runner.host_pool import HostPool
 from odyssey_jax.runner.pool import Pool
-from odyssey_jax.runner.records import Record, record
+from odyssey_jax.runner.records import Failure, Record, failed, record
+from odyssey_jax.runner.roster import Entry
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.interfaces import Planner, Traffic
 from odyssey_jax.world.sizes import SIZE_CLASSES
@@ -22,64 +28,139 @@ from odyssey_jax.world.state import End, Trace
 from odyssey_jax.world.tables import World
 
 _NARROWER = {"large": 4, "huge": 16}  # these classes take about so many times the memory of a standard one
+_AHEAD = 4  # scenes that are read and prepared while the pools step
 
 
-@dataclass(frozen=True)
-class _Episode:
-    scene: str
-    react: str
-    size: str
+class Task(NamedTuple):
+    """One scene, and the names of the traffic in which it has yet to be driven."""
+
+    entry: Entry
+    reacts: tuple[str, ...]
+    size: str = SIZE_CLASSES[0]  # the smallest class to try
+
+    def failed(self, failure: Failure) -> list[Record]:
+        """The records of its episodes, if they cannot be driven."""
+        return [failed(self.entry.name, react, failure) for react in self.reacts]
+
+
+class Prepared(NamedTuple):
+    """A scene that is ready for a pool."""
+
+    scene: Scene
+    world: World
     legend: Legend
-    tables: World
 
 
-def default_width() -> int:
+@dataclass
+class _Episode:
+    """An episode in a pool. It holds no tables, so that a wide pool costs little on the host."""
+
+    task: Task  # with one kind of traffic, and the size class of the pool
+    legend: Legend
+    scene: Scene | None
+    failure: Failure | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.task.entry.name}/{self.task.reacts[0]}"
+
+
+def default_width(planner: Planner | HostPlanner) -> int:
     """A CPU is fastest while its episodes fit in the cache. An accelerator needs many to be busy."""
+    if isinstance(planner, HostPlanner):
+        return 32  # the planner's own batch, which must fit beside the world
     return 16 if jax.default_backend() == "cpu" else 256
 
 
 def run_episodes(
-    planner: Planner,
-    scenes: Iterable[Scene],
+    planner: Planner | HostPlanner,
+    tasks: Iterable[Task],
     traffic: Mapping[str, Traffic],
     rules: Rules,
     *,
     seed: int,
     width: int,
 ) -> Iterator[Record]:
-    """A record for each scene in each named traffic, in the order in which they end."""
+    """A record for each episode of each task, in the order in which they end."""
     pools: dict[tuple[str, str], Pool[_Episode]] = {}
-    waiting: deque[_Episode] = deque()
+    again: deque[Task] = deque()
+    keeps_scenes = isinstance(planner, HostPlanner) and planner._privileged
+
+    def pool_for(react: str, size: str) -> Pool[_Episode]:
+        if (react, size) not in pools:
+            setup = rules, traffic[react], -(-width // _NARROWER.get(size, 1))
+            host = isinstance(planner, HostPlanner)
+            pools[react, size] = HostPool(planner, *setup) if host else Pool(planner, *setup)
+        return pools[react, size]
 
     def settle(ended: Iterable[tuple[_Episode, Trace, Score]]) -> Iterator[Record]:
         for episode, trace, score in ended:
-            if trace.end == End.OVERFLOW and episode.size != SIZE_CLASSES[-1]:
-                waiting.append(replace(episode, size=SIZE_CLASSES[SIZE_CLASSES.index(episode.size) + 1]))
+            entry, (react,), size = episode.task
+            if trace.end == End.OVERFLOW and size != SIZE_CLASSES[-1]:
+                again.append(Task(entry, (react,), SIZE_CLASSES[SIZE_CLASSES.index(size) + 1]))
+            elif episode.failure is ABORTED:
+                again.append(episode.task)
             else:
-                yield record(episode.scene, episode.react, episode.legend, trace, score, rules)
+                yield record((entry.name, react), episode.legend, trace, score, rules, episode.failure)
 
-    def start_waiting() -> Iterator[Record]:
-        while waiting:
-            episode = waiting.popleft()
-            if (kind := (episode.react, episode.size)) not in pools:
-                pools[kind] = Pool(
-                    planner, rules, traffic[episode.react], -(-width // _NARROWER.get(episode.size, 1))
-                )
-            key = episode_key(seed, episode.scene, episode.react)
-            yield from settle(pools[kind].add(episode, padded(episode.tables, episode.size), key))
+    def start(task: Task, ready: Prepared | Failure) -> Iterator[Record]:
+        if isinstance(ready, Failure):
+            yield from task.failed(ready)
+            return
+        for react in task.reacts:
+            single = Task(task.entry, (react,), ready.world.size)
+            episode = _Episode(single, ready.legend, ready.scene if keeps_scenes else None)
+            key = episode_key(seed, task.entry.name, react)
+            yield from settle(pool_for(react, single.size).add(episode, ready.world, key))
 
-    for scene in scenes:
-        tables = tables_of(scene, rules)
-        legend = Legend.of(scene, tables)
-        waiting.extend(_Episode(scene.name, react, tables.size, legend, tables) for react in traffic)
-        yield from start_waiting()
+    def start_again() -> Iterator[Record]:
+        while again:
+            task = again.popleft()
+            yield from start(task, prepared(task, rules))
+
+    for task, ready in _ahead(tasks, rules):
+        yield from start(task, ready)
+        yield from start_again()
     while pools:
         smallest = min(pools, key=lambda kind: SIZE_CLASSES.index(kind[1]))
         yield from settle(pools.pop(smallest).drain())
-        yield from start_waiting()
+        yield from start_again()
+
+
+def prepared(task: Task, rules: Rules) -> Prepared | Failure:
+    """Read and prepare a scene. Whatever goes wrong with one scene must not end the run."""
+    try:
+        scene = task.entry.load()
+    except InputError as error:
+        return Failure("input_missing", str(error))
+    try:
+        tables = tables_of(scene, rules)
+        size = max(tables.size, task.size, key=SIZE_CLASSES.index)
+        return Prepared(scene, padded(tables, size), Legend.of(scene, tables))
+    except InputError as error:
+        return Failure("infra_fail", str(error))
+    except Exception as error:
+        return Failure.of("infra_fail", error)
 
 
 def episode_key(seed: int, scene: str, react: str) -> PRNGKeyArray:
     """The planner's random key, which depends on nothing else in the run."""
     digest = hashlib.sha256(repr((seed, scene, react)).encode()).digest()
     return jax.random.wrap_key_data(np.frombuffer(digest[:8], np.uint32), impl="threefry2x32")
+
+
+def _ahead(tasks: Iterable[Task], rules: Rules) -> Iterator[tuple[Task, Prepared | Failure]]:
+    """Each task with its scene, which a second thread prepares while the device is at work."""
+    coming: deque[tuple[Task, Future[Prepared | Failure]]] = deque()
+    reader = ThreadPoolExecutor(max_workers=1)
+    try:
+        for task in tasks:
+            coming.append((task, reader.submit(prepared, task, rules)))
+            if len(coming) > _AHEAD:
+                task, future = coming.popleft()
+                yield task, future.result()
+        while coming:
+            task, future = coming.popleft()
+            yield task, future.result()
+    finally:
+        reader.shutdown(cancel_futures=True)

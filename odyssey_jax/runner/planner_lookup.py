@@ -3,26 +3,43 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.world.interfaces import FunctionPlanner
+from odyssey_jax.runner.host_planner import HostPlanner
+from odyssey_jax.world.interfaces import FunctionPlanner, Planner, as_planner
 
 ENTRY_POINTS = "odyssey_jax.planners"
+FILE_ENTRY_POINTS = "odyssey_jax.planner_files"  # what makes a planner of a file, by its suffix
 
 
-def find_planner(name: str) -> Any:
-    """The object that a registered name, `file.py:name` or `module:name` stands for."""
+def resolve_planner(planner: Any) -> Planner | HostPlanner:
+    """The planner of either kind that a name, a class, a function or a planner stands for."""
+    planner = find_planner(planner) if isinstance(planner, str | os.PathLike) else planner
+    if inspect.isclass(planner) and issubclass(planner, HostPlanner):
+        return planner()
+    return planner if isinstance(planner, HostPlanner) else as_planner(planner)
+
+
+def find_planner(name: str | os.PathLike) -> Any:
+    """The object that a registered name, `file.py:name`, `module:name` or an agent YAML stands for."""
+    name = os.fsdecode(name)
+    for reader in importlib.metadata.entry_points(group=FILE_ENTRY_POINTS):
+        if name.lower().endswith(f".{reader.name}"):
+            return _load_registered(reader)(Path(name))
     registered = {entry.name: entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
     if name in registered:
         return _load_registered(registered[name])
     source, _, attribute = name.rpartition(":")
     if not source:
         raise InputError(
-            f"no planner {name!r}: give one of {', '.join(sorted(registered))}, file.py:name or module:name"
+            f"no planner {name!r}: give one of {', '.join(sorted(registered))}, "
+            "file.py:name, module:name or agent.yaml"
         )
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
@@ -37,7 +54,9 @@ def name_of(planner: Any) -> str:
     """What results call a planner."""
     if isinstance(planner, FunctionPlanner):
         planner = planner.function
-    return planner if isinstance(planner, str) else getattr(planner, "__name__", type(planner).__name__)
+    if isinstance(planner, str | os.PathLike):
+        return os.fsdecode(planner)
+    return getattr(planner, "__name__", type(planner).__name__)
 
 
 def _load_registered(entry: importlib.metadata.EntryPoint) -> Any:

@@ -1,9 +1,13 @@
-"""One episode's outcome on the host: its official result row, and its events."""
+"""One episode's outcome on the host: its official result row, its events and its drive."""
 
 import dataclasses
 import math
+import traceback
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Float32
 
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
@@ -15,37 +19,80 @@ OFFICIAL_COLUMNS = ("scene", "react", "steps", "term_reason", *METRICS, "tl_set"
 COLUMNS = (*OFFICIAL_COLUMNS, "status", "reason")
 RULE_LABELS = {"tl_set": "tlc_timetable", "plc_rule": "plc"}
 DECIMALS = 5
+SETTLED = ("complete", "model_fail")
+STATUSES = (*SETTLED, "infra_fail", "timeout", "input_missing", "unscored", "missing")
+DRIVE_COLUMNS = ("x", "y", "heading", "speed", "accel", "steer", "yaw_rate", "clearance_m")
+
+Key = tuple[str, str]  # the names of the scene and of the traffic
+
+
+class Failure(NamedTuple):
+    """Why an episode has no metrics."""
+
+    status: str
+    reason: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, status: str, error: BaseException) -> "Failure":
+        """The failure that an exception stands for."""
+        headline = str(error).partition("\n")[0]
+        return cls(status, f"{type(error).__name__}: {headline}", "".join(traceback.format_exception(error)))
+
+
+class Drive(NamedTuple):
+    """The ego's rear axle on every tick, exactly as the device had it: relative to `origin`."""
+
+    states: Float32[np.ndarray, "ticks 8"]  # `DRIVE_COLUMNS`
+    origin: Float[np.ndarray, "2"]
 
 
 @dataclass(frozen=True)
 class Record:
-    """A row with some of `COLUMNS`, and rows of `events.COLUMNS`. All values are JSON's."""
+    """A row with some of `COLUMNS`, and rows of `events.COLUMNS`. Their values are JSON's."""
 
     row: dict[str, Any]
     events: list[dict[str, Any]] = field(default_factory=list)
+    drive: Drive | None = None
+    traceback: str = ""
+
+    @property
+    def key(self) -> Key:
+        """Which episode this is."""
+        return self.row["scene"], self.row["react"]
+
+    @property
+    def settled(self) -> bool:
+        """Whether the outcome stands. Any other is tried again by the next run."""
+        return self.row["status"] in SETTLED
 
 
-def failure(scene: str, react: str, status: str, reason: str, **known: Any) -> Record:
+def failed(scene: str, react: str, failure: Failure, **known: Any) -> Record:
     """An episode without metrics. The planner's own failure scores 0; any other leaves RouteDS blank."""
-    blame = {"RouteDS": 0.0} if status == "model_fail" else {}
-    return Record({"scene": scene, "react": react, **blame, **known, "status": status, "reason": reason})
+    blame = {"RouteDS": 0.0} if failure.status == "model_fail" else {}
+    row = {"scene": scene, "react": react, **blame, **known}
+    return Record(row | {"status": failure.status, "reason": failure.reason}, traceback=failure.traceback)
 
 
-def record(scene: str, react: str, legend: Legend, trace: Trace, score: Score, rules: Rules) -> Record:
-    """The record of an episode that has ended."""
+def record(
+    key: Key, legend: Legend, trace: Trace, score: Score, rules: Rules, failure: Failure | None = None
+) -> Record:
+    """The record of an episode that has ended. `failure` is what stopped its planner, if that is known."""
+    states = np.column_stack([trace.frames.ego, trace.frames.clearance_m])[: trace.steps + 1].copy()
+    outcome = _outcome(*key, legend, trace, score, rules, failure)
+    return dataclasses.replace(outcome, drive=Drive(states, np.array(legend.origin)))
+
+
+def _outcome(
+    scene: str, react: str, legend: Legend, trace: Trace, score: Score, rules: Rules, failure: Failure | None
+) -> Record:
     end, steps = End(int(trace.end)), int(trace.steps)
     if end == End.MODEL_FAIL:
-        return failure(
-            scene,
-            react,
-            "model_fail",
-            f"the plan at tick {steps} is not finite, or absurdly large",
-            steps=steps,
-        )
+        absurd = Failure("model_fail", f"the plan at tick {steps} is not finite, or absurdly large")
+        return failed(scene, react, failure or absurd, steps=steps)
     if end == End.OVERFLOW:
-        return failure(
-            scene, react, "infra_fail", "the episode overflows the largest size class", steps=steps
-        )
+        overflow = Failure("infra_fail", "the episode overflows the largest size class")
+        return failed(scene, react, overflow, steps=steps)
     values = {name: getattr(score, name).item() for name in METRICS}
     row = {"scene": scene, "react": react, "steps": steps, "term_reason": end.name.lower(), **RULE_LABELS}
     row |= {name: round(value, DECIMALS) for name, value in values.items() if not math.isnan(value)}

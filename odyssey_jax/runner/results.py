@@ -2,18 +2,19 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from odyssey_jax.errors import InputError
 from odyssey_jax.runner import events, records
-from odyssey_jax.runner.records import Record
+from odyssey_jax.runner.files import replacing
+from odyssey_jax.runner.records import STATUSES, Drive, Key, Record
 
-STATUSES = ("complete", "model_fail", "infra_fail", "input_missing", "unscored", "missing")
 _COUNTS = ("steps", *(name for name in records.METRICS if name.endswith("_count") or name.startswith("plc_")))
 _TEXT = ("scene", "react", "term_reason", "tl_set", "plc_rule", "scoring_error", "status", "reason")
 _FORMULA = r"^(?=[=+\-@\t\r'])"  # a spreadsheet would run text that starts like this
@@ -26,13 +27,19 @@ class Results:
     runs: pd.DataFrame
     summary: pd.DataFrame
     events: pd.DataFrame
+    _drive_of: Callable[[Key], Drive | None] = field(default={}.get)
 
     @classmethod
-    def of(cls, episodes: Iterable[Record], labels: Mapping[str, str]) -> "Results":
-        """Tabulate one record for every expected episode. `labels` are the summary's provenance columns."""
+    def of(
+        cls,
+        episodes: Iterable[Record],
+        labels: Mapping[str, Mapping[str, Any]],
+        drive_of: Callable[[Key], Drive | None],
+    ) -> "Results":
+        """Tabulate one record for every expected episode. `labels` end each traffic mode's summary."""
         episodes = list(episodes)
-        runs = pd.DataFrame([episode.row for episode in episodes], columns=list(records.COLUMNS))
-        runs = runs.fillna(dict.fromkeys(_TEXT, "")).astype(
+        rows = [dict.fromkeys(_TEXT, "") | episode.row for episode in episodes]
+        runs = pd.DataFrame(rows, columns=list(records.COLUMNS)).astype(
             dict.fromkeys(records.METRICS, float)
             | dict.fromkeys(_COUNTS, "Int64")
             | dict.fromkeys(_TEXT, str)
@@ -43,16 +50,29 @@ class Results:
             for event in episode.events
         ]
         sheets = [
-            {"react": react, **sheet(rows), **labels} for react, rows in runs.groupby("react", sort=False)
+            {"react": react, **sheet(rows), **labels[react]}
+            for react, rows in runs.groupby("react", sort=False)
         ]
         return cls(
-            runs, pd.DataFrame(sheets), pd.DataFrame(happened, columns=["scene", "react", *events.COLUMNS])
+            runs,
+            pd.DataFrame(sheets),
+            pd.DataFrame(happened, columns=["scene", "react", *events.COLUMNS]),
+            drive_of,
         )
 
     @property
     def final(self) -> bool:
         """Whether every episode either was scored or failed through the planner's own fault."""
         return bool(self.summary["final"].all())
+
+    def drive(self, scene: str, react: str = "nr") -> pd.DataFrame:
+        """The ego's rear axle on each tick of one episode, in the scene frame and in SI units."""
+        drive = self._drive_of((scene, react))
+        if drive is None:
+            raise InputError(f"these results have no drive of the scene {scene!r} in the traffic {react!r}")
+        table = pd.DataFrame(drive.states.astype(float), columns=list(records.DRIVE_COLUMNS))
+        table[["x", "y"]] += drive.origin
+        return table.rename_axis("tick")
 
     def to_csv(self, folder: str | os.PathLike) -> None:
         """Write `runs.csv`, `summary.csv` and `events.csv`."""
@@ -79,7 +99,7 @@ def sheet(runs: pd.DataFrame) -> dict[str, Any]:
 
     efficiency = complete["Eff"].dropna()
     return {
-        "final": statuses["complete"] + statuses["model_fail"] == len(runs),
+        "final": sum(statuses[status] for status in records.SETTLED) == len(runs),
         "RouteDS": round(complete["RouteDS"].sum() / len(runs), 4),
         "SDC": percent(complete["P_SD"].mean()),
         "PLCA": pooled("plc_reached"),
@@ -108,4 +128,5 @@ def write_csv(table: pd.DataFrame, path: Path, *, float_format: str | None = Non
         for name, column in table.items()
         if pd.api.types.is_string_dtype(column)
     }
-    table.assign(**text).to_csv(path, index=False, float_format=float_format)
+    with replacing(path) as file:
+        table.assign(**text).to_csv(file, index=False, float_format=float_format)

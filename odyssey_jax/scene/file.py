@@ -1,5 +1,6 @@
 """The scene file: a zip of JSON labels and packed arrays, lossless and without pickles."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -8,8 +9,9 @@ import re
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +59,9 @@ def save_scene(scene: Scene, path: PathLike) -> None:
             stream = io.BytesIO()
             np.save(stream, planes, allow_pickle=False)
             members[f"{name}.{index}.npy"] = stream.getvalue()
-    header = _json({"format_version": FORMAT_VERSION, "arrays": layout, "scene": labels})
+    header = _json(
+        {"format_version": FORMAT_VERSION, "arrays": layout, "scene": labels, "hash": scene_hash(scene)}
+    )
 
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,17 +77,17 @@ def save_scene(scene: Scene, path: PathLike) -> None:
 
 def load_scene(path: PathLike) -> Scene:
     """Read and validate a scene file. Anything wrong with it is an InputError that names the file."""
-    path = Path(path)
-    try:
-        check_file(path, max_bytes=MAX_FILE_BYTES)
-        with zipfile.ZipFile(path) as archive:
-            scene = _read(archive)
+    with _opened(Path(path)) as (archive, header):
+        scene = _read(archive, header)
         validate(scene)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except _DAMAGE as error:
-        raise InputError(f"{path}: truncated, damaged or not a scene file ({error})") from error
     return scene
+
+
+def peek_scene(path: PathLike) -> tuple[str, tuple[str, ...], dict[str, Any], str]:
+    """A scene's name, tags, provenance and `scene_hash`, in a fraction of the time that loading takes."""
+    with _opened(Path(path)) as (archive, header):
+        labels, digest = header["scene"], header.get("hash") or scene_hash(_read(archive, header))
+        return str(labels["name"]), tuple(labels["tags"]), dict(labels["provenance"]), digest
 
 
 def scene_hash(scene: Scene) -> str:
@@ -154,7 +158,20 @@ def check_file(path: Path, *, max_bytes: int) -> None:
             raise InputError("this is a Git LFS pointer, not the data; run `git lfs pull`")
 
 
-def _read(archive: zipfile.ZipFile) -> Scene:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+    """The archive and its header. What goes wrong inside the block is blamed on the file."""
+    try:
+        check_file(path, max_bytes=MAX_FILE_BYTES)
+        with zipfile.ZipFile(path) as archive:
+            yield archive, _header(archive)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except _DAMAGE as error:
+        raise InputError(f"{path}: truncated, damaged or not a scene file ({error})") from error
+
+
+def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
     size = sum(member.file_size for member in archive.infolist())
     if size > MAX_FILE_BYTES:
         raise InputError(f"it unpacks to {size / 2**20:.0f} MiB; the limit is {MAX_FILE_BYTES // 2**20} MiB")
@@ -164,6 +181,10 @@ def _read(archive: zipfile.ZipFile) -> Scene:
             f"it has scene format {header['format_version']}, and this version reads up to "
             f"{FORMAT_VERSION}; upgrade with `pip install -U odyssey-jax`"
         )
+    return header
+
+
+def _read(archive: zipfile.ZipFile, header: dict[str, Any]) -> Scene:
     arrays, total = {}, 0
     for name, packings in header["arrays"].items():
         columns = []

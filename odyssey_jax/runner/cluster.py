@@ -1,0 +1,182 @@
+"""A job on a Ray cluster. Workers stream their records back, and only the driver writes to the folder."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from odyssey_jax.errors import InputError, import_extra
+from odyssey_jax.runner.episodes import Task
+from odyssey_jax.runner.machine import Job, Machine
+from odyssey_jax.runner.records import Failure, Key, Record
+from odyssey_jax.runner.roster import Entry
+
+_log = logging.getLogger(__name__)
+_POOLFULS = 8  # scenes in one Ray task, in pool widths: its pool runs part empty only at the end
+_ATTEMPTS = 3  # at a scene that has a worker to itself
+
+
+@dataclasses.dataclass(frozen=True)
+class _Orders:
+    """What every worker is told."""
+
+    job: Job
+    directory: Path
+    environment: dict[str, str]
+
+    def machine(self) -> "contextlib.closing[Machine]":
+        """On the worker: take on the driver's working directory, if this machine has it, and load the job."""
+        os.environ.update(self.environment)
+        if self.directory.is_dir():
+            os.chdir(self.directory)
+        return contextlib.closing(Machine(self.job))
+
+
+@dataclasses.dataclass
+class _Share:
+    """The tasks that one worker has, and the episodes that it has sent back."""
+
+    tasks: Sequence[Task]
+    attempts: int = 1
+    received: set[Key] = dataclasses.field(default_factory=set)
+
+    def unfinished(self) -> list[Task]:
+        left = (
+            task._replace(reacts=tuple(r for r in task.reacts if (task.entry.name, r) not in self.received))
+            for task in self.tasks
+        )
+        return [task for task in left if task.reacts]
+
+
+class Cluster:
+    """Runs a job with one worker for each GPU, or for each CPU of a cluster that has no GPU."""
+
+    def __init__(self, job: Job, address: str) -> None:
+        self._orders = _Orders(job, Path.cwd(), {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+        self._cleanup = contextlib.ExitStack()
+        self._ray = self._start() if address == "local" else self._connect(address)
+        self._gpus = int(self._ray.cluster_resources().get("GPU", 0) > 0)
+
+    def describe(self, samples: Sequence[Entry] | None) -> dict[str, Any]:
+        """The configuration, as a worker sees it. The others are held to it."""
+        samples = samples and [entry.portable() for entry in samples]
+        with self._unwrapped():
+            remote = self._ray.remote(num_gpus=self._gpus, max_calls=0)(_describe)
+            self._configuration = self._ray.get(remote.remote(self._orders, samples))
+        return self._configuration
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
+        """Spread the tasks. What a lost worker had not finished goes to others."""
+        ray = self._ray
+        remote = ray.remote(num_gpus=self._gpus, max_calls=0, max_retries=0)(_drive)
+        size = max(1, min(-(-len(tasks) // self._workers()), _POOLFULS * self._configuration["width"]))
+        waiting = [_Share(tasks[start : start + size]) for start in range(0, len(tasks), size)]
+        running: dict[Any, _Share] = {}
+        try:
+            while waiting or running:
+                while waiting and len(running) <= self._workers():  # one more, for an autoscaler to see
+                    share = waiting.pop(0)
+                    sent = [task._replace(entry=task.entry.portable()) for task in share.tasks]
+                    running[remote.remote(self._orders, sent, self._configuration)] = share
+                (stream,), _ = ray.wait(list(running))
+                try:
+                    with self._unwrapped():
+                        record = ray.get(next(stream))
+                except StopIteration:
+                    del running[stream]
+                except ray.exceptions.RayError as error:
+                    yield from _after_loss(running.pop(stream), error, waiting)
+                else:
+                    running[stream].received.add(record.key)
+                    yield record
+        finally:
+            for stream in running:
+                ray.cancel(stream, force=True)
+
+    def close(self) -> None:
+        """Leave the cluster, and stop it if it was started here."""
+        self._cleanup.close()
+
+    def _connect(self, address: str) -> Any:
+        ray = import_extra("ray", "ray")
+        if not ray.is_initialized():
+            try:
+                ray.init(address, logging_level=logging.WARNING)
+            except (ConnectionError, ValueError) as error:
+                raise InputError(f"cannot join the Ray cluster {address!r}: {error}") from error
+            self._cleanup.callback(ray.shutdown)
+        return ray
+
+    def _start(self) -> Any:
+        """A cluster of this machine, on loopback, that contacts nothing else.
+
+        Even with usage statistics off, Ray asks the metadata servers of three clouds where it runs, unless
+        its home folder describes the cluster. So it gets a home that does, and workers get the real one back.
+        """
+        home = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        self._orders.environment["HOME"] = str(Path.home())
+        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        with _environment(**quiet, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+            ray = import_extra("ray", "ray")
+            if ray.is_initialized():
+                raise InputError("this process has already joined a Ray cluster: use ray='auto' to run on it")
+            ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+        self._cleanup.callback(ray.shutdown)
+        return ray
+
+    def _workers(self) -> int:
+        return max(1, int(self._ray.cluster_resources().get("GPU" if self._gpus else "CPU", 1)))
+
+    @contextlib.contextmanager
+    def _unwrapped(self) -> Iterator[None]:
+        """An exception in a worker would be the same in any other, so it ends the run as it does locally."""
+        try:
+            yield
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError):
+                raise error.cause from None
+            raise RuntimeError(f"a Ray worker failed:\n{error.traceback_str}") from None
+
+
+def _after_loss(share: _Share, error: Exception, waiting: list[_Share]) -> Iterator[Record]:
+    """Halve what is left and queue it again, so that a scene which kills its worker ends up alone."""
+    left, headline = share.unfinished(), str(error).partition("\n")[0]
+    _log.warning("A Ray worker was lost with %d scenes unfinished: %s", len(left), headline)
+    if len(share.tasks) > 1:
+        waiting += [_Share(half) for half in (left[::2], left[1::2]) if half]
+    elif left and share.attempts < _ATTEMPTS:
+        waiting.append(_Share(left, share.attempts + 1))
+    elif left:
+        yield from left[0].failed(Failure("infra_fail", f"{_ATTEMPTS} Ray workers were lost: {headline}"))
+
+
+def _describe(orders: _Orders, samples: Sequence[Entry] | None) -> dict[str, Any]:
+    with orders.machine() as machine:
+        return machine.describe(samples)
+
+
+def _drive(orders: _Orders, tasks: Sequence[Task], configuration: dict[str, Any]) -> Iterator[Record]:
+    with orders.machine() as machine:
+        for name, value in machine.describe(None).items():
+            if name != "planner" and value != configuration[name]:
+                raise InputError(f"the cluster's workers differ in {name}: {configuration[name]} and {value}")
+        yield from machine.run(tasks)
+
+
+@contextlib.contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value

@@ -1,0 +1,93 @@
+"""Planners, rules and traffic as JSON, so that a manifest can tell whether they have changed."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.metadata
+import inspect
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from odyssey_jax.episode.tick import check_plan, reset
+from odyssey_jax.rules import Rules
+from odyssey_jax.sim.observation import observe
+from odyssey_jax.world.interfaces import Observation, Plan, Planner
+from odyssey_jax.world.tables import World
+
+_DIGITS = 16  # of a hash
+
+
+def versions() -> dict[str, str]:
+    """Of the packages that decide the bits of a result."""
+    return {name: importlib.metadata.version(name) for name in ("odyssey-jax", "jax", "jaxlib")}
+
+
+def plain(value: Any) -> Any:
+    """Numbers and text as they are, arrays as a hash, and any other object as the name of its type.
+
+    >>> plain({"gain": np.float32(0.5), "weights": np.zeros((2, 3)), "squash": np.tanh})
+    {'gain': 0.5, 'weights': 'float64[2, 3] 17b0761f87b081d5', 'squash': 'tanh'}
+    """
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if inspect.isclass(value):
+        return value.__qualname__
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return _plain_array(value)
+    if not jax.tree_util.all_leaves([value]):
+        return plain(jax.tree.leaves(value))
+    if hasattr(value, "state_dict"):  # a PyTorch module
+        return plain(value.state_dict())
+    if hasattr(value, "detach"):  # a PyTorch tensor, perhaps of a type that NumPy lacks
+        return _plain_array(value.detach().cpu().double().numpy())
+    return getattr(value, "__name__", type(value).__qualname__)
+
+
+def program_hash(planner: Planner, world: World, rules: Rules) -> str:
+    """A hash of what a planner computes, with the functions that it calls and the arrays that they hold.
+
+    Comments, and where the files lie, do not change it.
+    """
+
+    def first_plan(planner: Planner, key: jax.Array, obs: Observation) -> tuple[Any, Plan]:
+        memory, plan = planner.plan(planner.init(key), obs)
+        return memory, check_plan(plan, planner.plan_dt)
+
+    obs = jax.eval_shape(
+        lambda world: observe(world, reset(world, rules, inputs=planner.inputs), rules), world
+    )
+    traced = jax.jit(first_plan).trace(planner, jax.random.key(0), obs)
+    return _hash(traced.lower().as_text().encode())
+
+
+def source_hash(kind: type) -> str:
+    """A hash of the file that defines a class. One typed in a notebook or a shell has none."""
+    with contextlib.suppress(OSError, TypeError):
+        return _hash(inspect.getsource(inspect.getmodule(kind) or kind).encode())
+    return ""
+
+
+def _plain_array(value: Any) -> Any:
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return f"{array.dtype}{list(array.shape)} {_hash(array.tobytes())}" if array.ndim else plain(array.item())
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:_DIGITS]

@@ -1,0 +1,110 @@
+"""A job on the devices of this machine."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from odyssey_jax.episode.cache import keep_compilations
+from odyssey_jax.rules import Rules
+from odyssey_jax.runner.configuration import plain, program_hash, source_hash, versions
+from odyssey_jax.runner.episodes import Prepared, Task, default_width, prepared, run_episodes
+from odyssey_jax.runner.host_planner import HostPlanner
+from odyssey_jax.runner.planner_lookup import resolve_planner
+from odyssey_jax.runner.records import Record
+from odyssey_jax.runner.roster import Entry
+from odyssey_jax.sim.observation import check_inputs
+from odyssey_jax.world.interfaces import Traffic
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is done with every scene. A planner's name is looked up on the machine that drives."""
+
+    planner: Any
+    traffic: Mapping[str, Traffic]
+    rules: Rules
+    seed: int
+    width: int | None  # None is the default of the device
+
+
+class Machine:
+    """Runs a job in this process."""
+
+    def __init__(self, job: Job) -> None:
+        keep_compilations()
+        self._job, self._planner = job, resolve_planner(job.planner)
+        self._width = job.width or default_width(self._planner)
+
+    def describe(self, samples: Sequence[Entry] | None) -> dict[str, Any]:
+        """The configuration. To be stored it needs `samples`, scenes on which to trace the planner."""
+        job, planner = self._job, self._planner
+        return {
+            "versions": versions(),
+            "rules": {"name": job.rules.name, "values": plain(job.rules)},
+            "planner": None if samples is None else self._describe_planner(samples),
+            "inputs": sorted({*check_inputs(planner.inputs), *getattr(planner, "_privileged", ())}),
+            "traffic": {react: plain(model) for react, model in job.traffic.items()},
+            "seed": job.seed,
+            "device": jax.local_devices()[0].device_kind,
+            "width": self._width,
+        }
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
+        """Share the tasks among the devices. A HostPlanner is one object, so it gets only the first."""
+        job = self._job
+        devices = jax.local_devices()[: 1 if isinstance(self._planner, HostPlanner) else len(tasks)]
+
+        def share(index: int) -> Iterator[Record]:
+            mine = tasks[index :: len(devices) or 1]
+            return run_episodes(self._planner, mine, job.traffic, job.rules, seed=job.seed, width=self._width)
+
+        return _on_each(devices, share) if len(devices) > 1 else share(0)
+
+    def close(self) -> None:
+        """Release a planner that was made from its name. One that the caller made stays the caller's."""
+        if isinstance(self._planner, HostPlanner) and self._planner is not self._job.planner:
+            self._planner.close()
+
+    def _describe_planner(self, samples: Sequence[Entry]) -> dict[str, Any]:
+        planner, rules = self._planner, self._job.rules
+        if isinstance(planner, HostPlanner):
+            parameters, code = planner.settings(), source_hash(type(planner))
+        else:
+            ready = (prepared(Task(entry, ()), rules) for entry in samples)
+            world = next((one.world for one in ready if isinstance(one, Prepared)), None)
+            parameters, code = planner, "" if world is None else program_hash(planner, world, rules)
+        described = {"type": type(planner).__name__, "plan_dt": planner.plan_dt, "parameters": parameters}
+        return plain(described | {"code": code})
+
+
+def _on_each(devices: Sequence[Any], share: Callable[[int], Iterator[Record]]) -> Iterator[Record]:
+    """Run each device's share in a thread of its own, and give the records as they come."""
+    ended: queue.SimpleQueue[Record | int] = queue.SimpleQueue()  # a number says that this thread is done
+    stop = threading.Event()
+
+    def work(index: int) -> None:
+        try:
+            with jax.default_device(devices[index]), contextlib.closing(share(index)) as records:  # type: ignore[type-var]
+                for record in records:
+                    ended.put(record)
+                    if stop.is_set():
+                        break
+        finally:
+            ended.put(index)
+
+    with ThreadPoolExecutor(len(devices)) as threads:
+        running = {index: threads.submit(work, index) for index in range(len(devices))}
+        try:
+            while running:
+                if isinstance(item := ended.get(), Record):
+                    yield item
+                else:
+                    running.pop(item).result()
+        finally:
+            stop.set()

@@ -1,0 +1,44 @@
+"""Join the shards of one run."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.runner.manifest import Manifest, some
+from odyssey_jax.runner.results import Results
+from odyssey_jax.runner.store import Store, writing
+
+
+def merge(folders: Sequence[Path], out: Path) -> Results:
+    """Copy the episodes of all the shards into `out`, which is then the folder of an unsharded run."""
+    shards = [Store(folder) for folder in folders if folder.resolve() != out.resolve()]
+    with writing(out, _whole(shards)) as store:
+        expected = set(store.manifest.episodes)
+        for shard in shards:
+            for key in shard.records.keys() & expected:
+                kept = store.records.get(key)
+                if not (kept and kept.settled) and (record := shard.read(key)):
+                    store.add(record)
+        return store.write_tables()
+
+
+def _whole(shards: Sequence[Store]) -> Manifest:
+    """The manifest of the run, if these are its shards, each once."""
+    if not shards:
+        raise InputError("merge needs the folders of the shards, and another folder to write to")
+    first, seen = shards[0], dict[int, Path]()
+    whole, count = first.manifest, first.manifest.shard[1]
+    for shard in shards:
+        index = shard.manifest.shard[0]
+        if differences := dataclasses.replace(whole, shard=(index, count)).differences(shard.manifest):
+            listed = some(differences, most=12, separator="\n  ")
+            raise InputError(
+                f"{shard.folder} belongs to another run than {first.folder}, which has\n  {listed}"
+            )
+        if index in seen:
+            raise InputError(f"{seen[index]} and {shard.folder} are both shard {index}/{count}")
+        seen[index], whole = shard.folder, whole.completed_by(shard.manifest)
+    if missing := [f"{index}/{count}" for index in range(1, count + 1) if index not in seen]:
+        raise InputError(f"these shards are missing: {', '.join(missing)}")
+    return dataclasses.replace(whole, shard=(1, 1))

@@ -1,0 +1,161 @@
+"""A results folder: the manifest, a file for each finished episode, and the tables made from those."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import filelock
+import numpy as np
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.runner import records
+from odyssey_jax.runner.files import DRAFTS, replacing
+from odyssey_jax.runner.manifest import BENCHMARK_TRAFFIC, Manifest, some
+from odyssey_jax.runner.records import Drive, Failure, Key, Record
+from odyssey_jax.runner.results import Results, write_csv
+from odyssey_jax.scene.file import SUFFIX, file_name
+
+MANIFEST = "manifest.json"
+_OURS = ("episodes", "official", "runs.csv", "summary.csv", "events.csv", "tracebacks.txt")
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, FileNotFoundError, KeyError, ValueError)
+
+
+class Store:
+    """The episodes in a folder. Reading needs no lock, because files are only ever replaced whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.manifest = Manifest.read(folder / MANIFEST)
+        found = (self.read(key) for key in self.manifest.episodes)
+        self.records = {record.key: _light(record) for record in found if record}
+
+    def read(self, key: Key) -> Record | None:
+        """An episode with its drive, or None if its file is missing or damaged."""
+        with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(self._path(key)) as archive:
+            data, drive = json.loads(archive.read("episode.json")), None
+            if data["origin"] is not None:
+                states = np.load(io.BytesIO(archive.read("drive.npy")), allow_pickle=False)
+                drive = Drive(states, np.array(data["origin"]))
+            record = Record(data["row"], data["events"], drive, data["traceback"])
+            return record if record.key == key else None
+        return None
+
+    def add(self, record: Record) -> None:
+        """Write an episode, in the place of any earlier attempt at it."""
+        data = {"row": record.row, "events": record.events, "traceback": record.traceback}
+        data["origin"] = record.drive.origin.tolist() if record.drive else None
+        with (
+            replacing(self._path(record.key)) as file,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+        ):
+            archive.writestr("episode.json", json.dumps(data))
+            if record.drive:
+                with archive.open("drive.npy", "w") as member:
+                    np.save(member, record.drive.states, allow_pickle=False)
+        self.records[record.key] = _light(record)
+
+    def results(self) -> Results:
+        """The tables of what is here. Drives are read when they are asked for."""
+        return tabulate(self.manifest, self.records, self._drive)
+
+    def write_tables(self) -> Results:
+        """Bring the CSV files up to date."""
+        results = self.results()
+        results.to_csv(self.folder)
+        self._write_official(results)
+        self._write_tracebacks()
+        return results
+
+    def _drive(self, key: Key) -> Drive | None:
+        record = self.read(key)
+        return record.drive if record else None
+
+    def _path(self, key: Key) -> Path:
+        return self.folder / "episodes" / f"{_stem(key[0])}+{_stem(key[1])[:40]}.zip"
+
+    def _write_official(self, results: Results) -> None:
+        """The release's own one-row files, for the episodes for which it would write one."""
+        official = [scene.name for scene in self.manifest.expected if scene.benchmark_scene is not None]
+        runs = results.runs
+        wanted = runs["scene"].isin(official) & runs["react"].isin(list(BENCHMARK_TRAFFIC))
+        for index in runs.index[wanted & (runs["term_reason"] != "") & self.manifest.official_rules]:
+            folder = self.folder / "official" / _stem(runs["scene"][index])
+            folder.mkdir(parents=True, exist_ok=True)
+            write_csv(
+                runs.loc[[index], list(records.OFFICIAL_COLUMNS)],
+                folder / f"routeds_{BENCHMARK_TRAFFIC[runs['react'][index]]}.csv",
+                float_format=f"%.{records.DECIMALS}f",
+            )
+
+    def _write_tracebacks(self) -> None:
+        found = [
+            f"{scene} ({react})\n{record.traceback}"
+            for (scene, react), record in sorted(self.records.items())
+            if record.traceback
+        ]
+        (self.folder / "tracebacks.txt").unlink(missing_ok=True)
+        if found:
+            with replacing(self.folder / "tracebacks.txt") as file:
+                file.write("\n".join(found).encode(errors="backslashreplace"))
+
+
+@contextlib.contextmanager
+def writing(folder: Path, manifest: Manifest) -> Iterator[Store]:
+    """The store of this run, new or to be resumed, which no other process can write to meanwhile."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: this is a file, not a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"{folder}: another process is writing results here; wait for it, or choose another folder"
+        ) from None
+    with lock:
+        manifest = _continued(folder, manifest)
+        for draft in [*folder.glob(DRAFTS), *folder.glob(f"episodes/{DRAFTS}")]:
+            draft.unlink()
+        with replacing(folder / MANIFEST) as file:
+            file.write(manifest.to_json())
+        (folder / "episodes").mkdir(exist_ok=True)
+        yield Store(folder)
+
+
+def tabulate(
+    manifest: Manifest, found: Mapping[Key, Record], drive_of: Callable[[Key], Drive | None]
+) -> Results:
+    """A row for every expected episode, whether or not it has a record."""
+    absent = Failure("missing", "the episode has not finished; run the same command again")
+    episodes = (found.get(key) or records.failed(*key, absent) for key in manifest.episodes)
+    labels = {react: manifest.labels(react) for react in manifest.configuration["traffic"]}
+    return Results.of(episodes, labels, drive_of)
+
+
+def _continued(folder: Path, manifest: Manifest) -> Manifest:
+    """The manifest to go on with. A run that finished no episode gives way to any other."""
+    if not (folder / MANIFEST).exists():
+        if taken := [name for name in _OURS if (folder / name).exists()]:
+            raise InputError(f"{folder} has {some(taken)} but no {MANIFEST}: choose another folder")
+        return manifest
+    earlier = Manifest.read(folder / MANIFEST)
+    if not any(folder.glob("episodes/*.zip")):
+        return manifest
+    if differences := earlier.differences(manifest):
+        listed = some(differences, most=12, separator="\n  ")
+        raise InputError(
+            f"{folder} holds another run, of {earlier.agent}, so choose another folder. It has\n  {listed}"
+        )
+    return manifest.completed_by(earlier)
+
+
+def _light(record: Record) -> Record:
+    return dataclasses.replace(record, drive=None)
+
+
+def _stem(name: str) -> str:
+    return file_name(name).removesuffix(SUFFIX)

@@ -1,0 +1,16 @@
+"""Planners for these tests. Each fails in a scene that begins faster than `TOO_FAST_MPS`."""
+
+import jax.numpy as jnp
+
+from odyssey_jax.world.interfaces import Planner
+from planners.route import RouteFollower
+
+TOO_FAST_MPS = 30.0
+
+
+class Fragile(Planner):
+    speed_mps: float = 8.0
+
+    def plan(self, memory, obs):
+        plan = RouteFollower(speed_mps=self.speed_mps).plan(None, obs)[1]
+        return memory, jnp.where(obs.speed > TOO_FAST_MPS, jnp.nan, plan)

@@ -1,0 +1,103 @@
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import odyssey_jax as oj
+from planners.torch_example import TorchPlanner
+from tests.runner.drivers import TOO_FAST_MPS
+
+WIDTH = 4
+
+
+class JaxTwin(oj.Planner):
+    weights: dict
+
+    def plan(self, memory, obs):
+        x, y = obs.route[3:35:4, :2].T
+        poses = jnp.stack([x, y, jnp.arctan2(y, x)], axis=1)
+        w, features = self.weights, jnp.append(poses.ravel(), obs.speed) / 10
+        hidden = jnp.tanh(w["hidden.weight"] @ features + w["hidden.bias"])
+        return memory, poses + 0.02 * (w["correction.weight"] @ hidden + w["correction.bias"]).reshape(8, 3)
+
+
+@pytest.fixture(scope="module")
+def by_torch(scenes):
+    return oj.evaluate(TorchPlanner, scenes[:-1], width=WIDTH)
+
+
+def test_one_network_scores_alike_in_jax_and_pytorch(scenes, by_torch):
+    weights = {
+        name: jnp.asarray(value.numpy()) for name, value in TorchPlanner().network.state_dict().items()
+    }
+    by_jax = oj.evaluate(JaxTwin(weights), scenes[:-1], width=WIDTH)
+    assert by_jax.summary["RouteDS"][0] > 10
+    np.testing.assert_allclose(by_torch.runs["RouteDS"], by_jax.runs["RouteDS"], atol=0.1)
+    pd.testing.assert_frame_equal(by_torch.drive(scenes[0].name), by_jax.drive(scenes[0].name), atol=0.01)
+
+
+class Counting(TorchPlanner):
+    """Counts each row's ticks in its memory, ignores `active`, and raises for the batch if a row is fast."""
+
+    def __init__(self, error):
+        super().__init__()
+        self._error, self._seeds = error, {}
+
+    def init(self, rows):
+        return np.zeros(rows, int)
+
+    def plan(self, ticks, batch):
+        ticks = np.where(batch.first, 0, ticks + 1)
+        assert (ticks == np.from_dlpack(batch.obs.tick))[batch.active].all()
+        for row in np.flatnonzero(batch.active):
+            assert self._seeds.setdefault(batch.episode[row], batch.seed[row]) == batch.seed[row]
+        if ((np.asarray(batch.obs.speed) > TOO_FAST_MPS / 2) & (np.asarray(batch.obs.tick) == 2)).any():
+            raise self._error
+        return ticks, super().plan(None, batch)[1]
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [(ValueError("too fast"), "model_fail"), (torch.OutOfMemoryError("full"), "infra_fail")],
+)
+def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scenes, by_torch, tmp_path):
+    planner = Counting(error)
+    results = oj.evaluate(planner, [*scenes[:5], scenes[-1], *scenes[5:-1]], width=WIDTH, out=tmp_path)
+    failure = results.runs.iloc[5]
+    assert failure[["status", "steps"]].tolist() == [status, 2]
+    assert failure["reason"] == f"{type(error).__name__}: {error}"
+    assert results.final == (status == "model_fail")
+    assert "raise self._error" in (tmp_path / "tracebacks.txt").read_text()
+    pd.testing.assert_frame_equal(
+        results.runs.drop(5).reset_index(drop=True), by_torch.runs, check_exact=True
+    )
+    assert set(planner._seeds) == {f"{scene.name}/nr" for scene in scenes}
+    assert len(set(planner._seeds.values())) == len(scenes)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        (np.zeros((WIDTH, 8, 3)), "returns (memory, plans)"),
+        ((None, np.zeros((8, 3))), "shape (4, poses, 3)"),
+        ((None, np.zeros((WIDTH, 8, 2))), "x, y and heading"),
+        ((None, np.full((WIDTH, 8, 3), np.inf)), "not finite"),
+    ],
+)
+def test_a_wrong_answer_scores_zero(answer, reason, scenes):
+    class Wrong(oj.HostPlanner):
+        def plan(self, memory, batch):
+            return answer
+
+    runs = oj.evaluate(Wrong(), scenes[:2], width=WIDTH).runs
+    assert runs["status"].tolist() == ["model_fail"] * 2 and runs["RouteDS"].tolist() == [0, 0]
+    assert reason in runs["reason"][0]
+
+
+def test_other_weights_are_another_run(scenes, tmp_path):
+    planner = TorchPlanner()
+    oj.evaluate(planner, scenes[:1], width=WIDTH, out=tmp_path / "out")
+    torch.save(planner.network.state_dict() | {"hidden.bias": torch.ones(32)}, tmp_path / "weights.pt")
+    with pytest.raises(oj.InputError, match=r"planner\.parameters\.network\.hidden\.bias"):
+        oj.evaluate(TorchPlanner(tmp_path / "weights.pt"), scenes[:1], width=WIDTH, out=tmp_path / "out")
