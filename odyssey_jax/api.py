@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from odyssey_jax.episode.tick import as_traffic
 from odyssey_jax.errors import InputError
@@ -62,7 +63,7 @@ def evaluate(
         shard: `(i, n)` drives every nth scene from the ith on, counting from 1.
         ray: The address of a Ray cluster to spread the scenes over, or "local" to start one.
     """
-    kinds = traffic if isinstance(traffic, list | tuple) else [traffic]
+    kinds: Sequence[Any] = traffic if isinstance(traffic, list | tuple) else [traffic]
     modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
     if len(modes) < len(kinds):
         raise InputError("two kinds of traffic have the same name; your own are named by their class")

@@ -51,11 +51,8 @@ def run_campaign(
                 _collect(runner.run(tasks), store.add, tasks, progress)
                 return store.write_tables()
             except BaseException:
-                saved, total = (
-                    sum(record.settled for record in store.records.values()),
-                    len(manifest.episodes),
-                )
-                if saved:
+                if saved := sum(record.settled for record in store.records.values()):
+                    total = len(manifest.episodes)
                     _log.warning(f"{saved} of {total} episodes are saved in {out}. Run again to resume.")
                     with contextlib.suppress(OSError):  # the disk may be full
                         store.write_tables()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -89,8 +90,9 @@ def run_episodes(
     def pool_for(react: str, size: str) -> Pool[_Episode]:
         if (react, size) not in pools:
             setup = rules, traffic[react], -(-width // _NARROWER.get(size, 1))
-            host = isinstance(planner, HostPlanner)
-            pools[react, size] = HostPool(planner, *setup) if host else Pool(planner, *setup)
+            pools[react, size] = (
+                HostPool(planner, *setup) if isinstance(planner, HostPlanner) else Pool(planner, *setup)
+            )
         return pools[react, size]
 
     def settle(ended: Iterable[tuple[_Episode, Trace, Score]]) -> Iterator[Record]:
@@ -146,7 +148,7 @@ def prepared(task: Task, rules: Rules) -> Prepared | Failure:
 def episode_key(seed: int, scene: str, react: str) -> PRNGKeyArray:
     """The planner's random key, which depends on nothing else in the run."""
     digest = hashlib.sha256(repr((seed, scene, react)).encode()).digest()
-    return jax.random.wrap_key_data(np.frombuffer(digest[:8], np.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(np.frombuffer(digest[:8], np.uint32)), impl="threefry2x32")
 
 
 def _ahead(tasks: Iterable[Task], rules: Rules) -> Iterator[tuple[Task, Prepared | Failure]]:

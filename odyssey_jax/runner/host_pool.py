@@ -87,7 +87,8 @@ class HostPool(Pool[Ticket]):
         for row in np.flatnonzero(taken & ~running):
             ticket, self._tickets[row] = self._tickets[row], None
             assert ticket is not None
-            yield ticket, *jax.device_get(_score(rules, *_episode(worlds, rows, row)))
+            trace, score = jax.device_get(_score(rules, *_episode(worlds, rows, row)))
+            yield ticket, trace, score
 
     def _plans(self, view: _View, active: Mask) -> Plans:
         """Every row's plan. That of a row which failed is NaN, which ends its episode."""
@@ -114,7 +115,7 @@ class HostPool(Pool[Ticket]):
         rows = np.flatnonzero(suspects)
         if len(rows) == 1:
             return {int(rows[0]): _blamed(error)}
-        found = {}
+        found: dict[int, Failure] = {}
         for half in np.array_split(rows, 2):
             active = np.isin(np.arange(len(suspects)), half)
             if isinstance(answer := self._ask(_narrowed(view, active), active), Exception):
@@ -190,7 +191,7 @@ def _narrowed(view: _View, active: Bool[Array, " width"]) -> _View:
 
 
 @functools.partial(jax.jit, donate_argnums=3)
-def _tick(stand_in: _StandIn, rules: Rules, worlds: World, rows: Rows, plans: Plans) -> tuple[Rows, _View]:
+def _tick(stand_in: _StandIn, rules: Rules, worlds: World, rows: Rows, plans: Array) -> tuple[Rows, _View]:
     def one(world: World, row: Rows, plan: Array) -> Rows:
         before = row.loop.state
         after = step(world, before, plan, rules, plan_dt=stand_in.plan_dt)

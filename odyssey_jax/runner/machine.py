@@ -74,13 +74,17 @@ class Machine:
     def _describe_planner(self, samples: Sequence[Entry]) -> dict[str, Any]:
         planner, rules = self._planner, self._job.rules
         if isinstance(planner, HostPlanner):
-            parameters, code = planner.settings(), source_hash(type(planner))
+            parameters, code = plain(planner.settings()), source_hash(type(planner))
         else:
             ready = (prepared(Task(entry, ()), rules) for entry in samples)
             world = next((one.world for one in ready if isinstance(one, Prepared)), None)
-            parameters, code = planner, "" if world is None else program_hash(planner, world, rules)
-        described = {"type": type(planner).__name__, "plan_dt": planner.plan_dt, "parameters": parameters}
-        return plain(described | {"code": code})
+            parameters, code = plain(planner), "" if world is None else program_hash(planner, world, rules)
+        return {
+            "type": type(planner).__name__,
+            "plan_dt": float(planner.plan_dt),
+            "parameters": parameters,
+            "code": code,
+        }
 
 
 def _on_each(devices: Sequence[Any], share: Callable[[int], Iterator[Record]]) -> Iterator[Record]:

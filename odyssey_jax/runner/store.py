@@ -47,8 +47,8 @@ class Store:
 
     def add(self, record: Record) -> None:
         """Write an episode, in the place of any earlier attempt at it."""
-        data = {"row": record.row, "events": record.events, "traceback": record.traceback}
-        data["origin"] = record.drive.origin.tolist() if record.drive else None
+        origin = record.drive.origin.tolist() if record.drive else None
+        data = {"row": record.row, "events": record.events, "traceback": record.traceback, "origin": origin}
         with (
             replacing(self._path(record.key)) as file,
             zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,

@@ -36,7 +36,19 @@ def command(folder):
     """The arguments of `odyssey eval`. One planner and one width let all tests share a compiled program."""
 
     def command(out, *more, scenes=folder, planner="tests.runner.drivers:Fragile"):
-        return ["eval", str(scenes), "--planner", planner, "--width", "2", "--out", str(out), *more]
+        return [
+            "eval",
+            str(scenes),
+            "--planner",
+            planner,
+            "--traffic",
+            "nr",
+            "--width",
+            "2",
+            "--out",
+            str(out),
+            *more,
+        ]
 
     return command
 

@@ -1,11 +1,16 @@
 """Planners for these tests. Each fails in a scene that begins faster than `TOO_FAST_MPS`."""
 
+import functools
+
 import jax.numpy as jnp
 
+from odyssey_jax import api
 from odyssey_jax.world.interfaces import Planner
 from planners.route import RouteFollower
 
 TOO_FAST_MPS = 30.0
+
+evaluate = functools.partial(api.evaluate, traffic="nr")
 
 
 class Fragile(Planner):

@@ -6,7 +6,7 @@ import torch
 
 import odyssey_jax as oj
 from planners.torch_example import TorchPlanner
-from tests.runner.drivers import TOO_FAST_MPS
+from tests.runner.drivers import TOO_FAST_MPS, evaluate
 
 WIDTH = 4
 
@@ -24,14 +24,14 @@ class JaxTwin(oj.Planner):
 
 @pytest.fixture(scope="module")
 def by_torch(scenes):
-    return oj.evaluate(TorchPlanner, scenes[:-1], width=WIDTH)
+    return evaluate(TorchPlanner, scenes[:-1], width=WIDTH)
 
 
 def test_one_network_scores_alike_in_jax_and_pytorch(scenes, by_torch):
     weights = {
         name: jnp.asarray(value.numpy()) for name, value in TorchPlanner().network.state_dict().items()
     }
-    by_jax = oj.evaluate(JaxTwin(weights), scenes[:-1], width=WIDTH)
+    by_jax = evaluate(JaxTwin(weights), scenes[:-1], width=WIDTH)
     assert by_jax.summary["RouteDS"][0] > 10
     np.testing.assert_allclose(by_torch.runs["RouteDS"], by_jax.runs["RouteDS"], atol=0.1)
     pd.testing.assert_frame_equal(by_torch.drive(scenes[0].name), by_jax.drive(scenes[0].name), atol=0.01)
@@ -63,7 +63,7 @@ class Counting(TorchPlanner):
 )
 def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scenes, by_torch, tmp_path):
     planner = Counting(error)
-    results = oj.evaluate(planner, [*scenes[:5], scenes[-1], *scenes[5:-1]], width=WIDTH, out=tmp_path)
+    results = evaluate(planner, [*scenes[:5], scenes[-1], *scenes[5:-1]], width=WIDTH, out=tmp_path)
     failure = results.runs.iloc[5]
     assert failure[["status", "steps"]].tolist() == [status, 2]
     assert failure["reason"] == f"{type(error).__name__}: {error}"
@@ -90,14 +90,14 @@ def test_a_wrong_answer_scores_zero(answer, reason, scenes):
         def plan(self, memory, batch):
             return answer
 
-    runs = oj.evaluate(Wrong(), scenes[:2], width=WIDTH).runs
+    runs = evaluate(Wrong(), scenes[:2], width=WIDTH).runs
     assert runs["status"].tolist() == ["model_fail"] * 2 and runs["RouteDS"].tolist() == [0, 0]
     assert reason in runs["reason"][0]
 
 
 def test_other_weights_are_another_run(scenes, tmp_path):
     planner = TorchPlanner()
-    oj.evaluate(planner, scenes[:1], width=WIDTH, out=tmp_path / "out")
+    evaluate(planner, scenes[:1], width=WIDTH, out=tmp_path / "out")
     torch.save(planner.network.state_dict() | {"hidden.bias": torch.ones(32)}, tmp_path / "weights.pt")
     with pytest.raises(oj.InputError, match=r"planner\.parameters\.network\.hidden\.bias"):
-        oj.evaluate(TorchPlanner(tmp_path / "weights.pt"), scenes[:1], width=WIDTH, out=tmp_path / "out")
+        evaluate(TorchPlanner(tmp_path / "weights.pt"), scenes[:1], width=WIDTH, out=tmp_path / "out")

@@ -12,7 +12,7 @@ from odyssey_jax.runner import cluster
 from odyssey_jax.runner.episodes import Task
 from odyssey_jax.runner.roster import Entry, roster
 from odyssey_jax.world import sizes
-from tests.runner.drivers import Fragile
+from tests.runner.drivers import Fragile, evaluate
 
 DYING_WORKER = """
 import os, pathlib, signal
@@ -136,6 +136,6 @@ def test_a_worker_needs_no_access_to_the_scene_file(folder, scenes, tmp_path):
 
 def test_a_scene_that_is_too_large_keeps_the_sheet_open(scenes, monkeypatch):
     monkeypatch.setitem(sizes.CAPACITIES, "rows", (8, 8, 8, 8))
-    results = oj.evaluate(Fragile(), scenes[0], width=2)
+    results = evaluate(Fragile(), scenes[0], width=2)
     assert not results.final and pd.isna(results.runs["RouteDS"][0])
     assert "too large" in results.runs["reason"][0]

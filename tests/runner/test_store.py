@@ -19,7 +19,7 @@ from odyssey_jax.runner.manifest import Listed, Manifest
 from odyssey_jax.runner.store import writing
 from odyssey_jax.scene.file import peek_scene, scene_hash
 from odyssey_jax.world.interfaces import as_planner
-from tests.runner.drivers import Fragile
+from tests.runner.drivers import Fragile, evaluate
 
 KILL_WHILE_WRITING = """
 import itertools, os, signal
@@ -112,7 +112,7 @@ def test_scenes_in_memory_resume_a_run_of_their_files(scenes, folder, unbroken, 
     assert peek_scene(folder / "0.scene.npz")[-1] == scene_hash(scenes[0])
     out = shutil.copytree(unbroken, tmp_path / "moved")
     before = episode_files(out)
-    assert oj.evaluate(Fragile(), scenes, width=2, out=out).final
+    assert evaluate(Fragile(), scenes, width=2, out=out).final
     assert episode_files(out) == before
 
 
@@ -126,7 +126,7 @@ def test_another_configuration_is_refused(scenes, unbroken, command, tmp_path, c
     changed = [dataclasses.replace(scenes[0], tracks=()), *scenes[1:-1]]
     with pytest.raises(oj.InputError) as refusal:
         rules = rules.replace(penalty=rules.penalty.replace(red_light=0.5))
-        oj.evaluate(Fragile(speed_mps=9.0), changed, rules=rules, width=3, out=out)
+        evaluate(Fragile(speed_mps=9.0), changed, rules=rules, width=3, out=out)
     for difference in (
         "rules.values.penalty.red_light: 0.7, not 0.5",
         "planner.parameters.speed_mps: 8.0, not 9.0",
@@ -160,7 +160,7 @@ def test_files_of_others_are_not_overwritten(command, tmp_path):
 
 
 def test_a_moved_folder_loads_with_events_and_drives(scenes, unbroken, tmp_path):
-    live = oj.evaluate(Fragile(), scenes, width=2)
+    live = evaluate(Fragile(), scenes, width=2)
     loaded = oj.load_results(shutil.copytree(unbroken, tmp_path / "elsewhere"))
     pd.testing.assert_frame_equal(loaded.runs, live.runs, check_exact=True)
     pd.testing.assert_frame_equal(loaded.events, live.events, check_exact=True)
@@ -193,7 +193,7 @@ def test_a_manifest_that_cannot_be_read(text, message, tmp_path):
 def test_official_scenes_get_the_official_files(scenes, tmp_path):
     provenance = {"source": "odyssey", "benchmark_scene": 7}
     official = dataclasses.replace(scenes[0], name="odyssey_scene007", provenance=provenance)
-    results = oj.evaluate(Fragile(), [official, scenes[1]], width=2, out=tmp_path)
+    results = evaluate(Fragile(), [official, scenes[1]], width=2, out=tmp_path)
     (file,) = tmp_path.glob("official/*/*")
     assert file == tmp_path / "official" / "odyssey_scene007" / "routeds_NR.csv"
     header, row = file.read_text().splitlines()
