@@ -18,15 +18,23 @@ MAX_CURVATURE = 0.3  # 1/m
 _TIMES = 0.5 * np.arange(1, 9, dtype=np.float32)
 
 
-def arc(obs: Observation, accel: Values, curvature: Values, *, max_jerk: float = 3.0) -> Plan:
+def arc(
+    obs: Observation,
+    accel: Values,
+    curvature: Values,
+    *,
+    max_jerk: Values | float = 3.0,
+    min_speed: Values | float = 0.0,
+) -> Plan:
     """The plan that turns at `curvature` [1/m] and moves the acceleration towards `accel` [m/s^2].
 
-    The change is limited to `max_jerk` [m/s^3], and to half of that as the warm-up hands over.
+    The change is limited to `max_jerk` [m/s^3], and to half of that as the warm-up hands over. A plan
+    that stands still brakes at only speed / `SPEED_LEAD_S`; a negative `min_speed` [m/s] allows more.
     """
     now = obs.acceleration[0]
     change = max_jerk * DT * jnp.where(obs.tick < WARMUP_TICKS + 3, 0.5, 1.0)
     command = now + ACCEL_LAG_TICKS * jnp.clip((accel - now) / 2, -change, change)
-    speed = jnp.maximum(obs.speed + SPEED_LEAD_S * command, 0)
+    speed = jnp.maximum(obs.speed + SPEED_LEAD_S * command, min_speed)
     travel = speed * _TIMES
     turn = jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE) * travel
     chord = travel * jnp.sinc(turn / (2 * jnp.pi))

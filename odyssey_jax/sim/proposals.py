@@ -12,7 +12,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from odyssey_jax.geometry.boxes import Boxes
+from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import Values, into_axes
 from odyssey_jax.rules import EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
 
@@ -108,17 +108,6 @@ def moved(boxes: Boxes, course: Values, travel: Values, turn: Values) -> Boxes:
     return boxes.replace(x=boxes.x + chord * dx, y=boxes.y + chord * dy, cos=new_cos, sin=new_sin)
 
 
-def crowding(
-    speed: Values, gap: Values, lead_speed: Values, *, min_gap_m: Values, headway_s: Values, ease_mps2: Values
-) -> Values:
-    """The IDM's interaction term: the square of the gap that a driver wants over the one it has.
-
-    `ease_mps2` is the geometric mean of its acceleration and its comfortable braking.
-    """
-    wanted = min_gap_m + jnp.maximum(speed * (headway_s + (speed - lead_speed) / (2 * ease_mps2)), 0)
-    return (wanted / jnp.maximum(gap, 0.1)) ** 2
-
-
 def roll_out(
     law: Callable[[Motion, Leads], Values], start: Motion, leads: Leads, *, dt: float, max_jerk: Values
 ) -> tuple[Motion, Float[Array, " steps"]]:
@@ -132,3 +121,11 @@ def roll_out(
         return after, (after, wanted)
 
     return lax.scan(step, start, leads)[1]
+
+
+def clearances(ego: Boxes, others: Boxes) -> Float[Array, "steps actors"]:
+    """The `separation` between the ego at each step and each other box at that step [m].
+
+    It is a loop because XLA would otherwise work out the sines of both boxes anew for every pair.
+    """
+    return lax.map(lambda pair: separation(*pair), (ego, others))

@@ -5,26 +5,31 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import Values, into_axes, norm, wrap
+from odyssey_jax.loops import take
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
 from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.sim.proposals import FRONT_M, Leads, Path, Place, coast, moved
 from odyssey_jax.world.interfaces import Observation
+from planners.expert.lanes import Lane
 
 STEP_S = 0.25
 TIMES = STEP_S * np.arange(1, 21, dtype=np.float32)
+WATCHED = 24  # actors
 MOVING_MPS = 0.3
 SMOOTHING = 0.3  # the weight of one tick in an estimate of acceleration or yaw rate
 ACCEL_RANGE_MPS2 = -4.0, 2.0
 ACCEL_FOR_S = 2.5
-TURN_FOR_M = 15.0  # a turn is expected to fade over this distance
+TURN_FOR_M, TURN_FOR_S = 6.0, 2.0  # a turn is expected to fade over this distance plus this much driving
 MAX_CURVATURE = 0.12  # 1/m
 DRIFT_FOR_S = 2.0  # a drift across a lane is expected to go on for this long
-CLAIM_S = 0.6  # a moving actor also claims the ground that it will cover in this time
+CLAIM_S = np.minimum(TIMES / 3, 0.7)  # the doubt about its timing: it claims what it covers in this time too
 PEDESTRIAN_ROOM_M = 0.4  # on each side of one who walks
+ONCOMING_COS = -0.94  # within 20 degrees of the opposite way
 PASSING_M = 0.25  # what leaves less room than this beside the ego is in its way
 
 
@@ -39,7 +44,7 @@ class Tracks(NamedTuple):
 
 
 class Others(NamedTuple):
-    """The actors now, and the ground that they claim at `TIMES`."""
+    """The watched actors now, and the ground that they claim at `TIMES`."""
 
     now: Boxes
     vx: Float[Array, " actors"]
@@ -61,7 +66,7 @@ def track(before: Tracks, obs: Observation, ego_yaw_rate: Values) -> Tracks:
     assert obs.actors is not None and obs.actors_id is not None and obs.actors_kind is not None
     _, _, heading, vx, vy, _, _ = obs.actors.T
     row = jnp.max(jnp.where(before.id[:, None] == obs.actors_id[None], jnp.arange(len(vx))[:, None], -1), 0)
-    last, speed = jax.tree.map(lambda column: column[row], before), norm(vx, vy)
+    last, speed = take(before, row), norm(vx, vy)
     known = (row >= 0) & (obs.actors_kind != ActorKind.PEDESTRIAN)
 
     def smoothed(old: Array, new: Array) -> Array:
@@ -76,23 +81,46 @@ def track(before: Tracks, obs: Observation, ego_yaw_rate: Values) -> Tracks:
     )
 
 
-def forecast(tracks: Tracks, obs: Observation) -> Others:
+def watch(tracks: Tracks, obs: Observation, lanes: Lane) -> tuple[Others, Place]:
+    """The actors that matter most, and where they are by each lane.
+
+    An actor matters by how near to a lane it is or is about to be, and a little by how near to the ego.
+    """
+    assert obs.actors is not None and obs.actors_mask is not None
+    x, y, _, vx, vy, _, _ = obs.actors.T
+    places = jax.vmap(lambda path: path.locate(x, y))(lanes.path)
+    drift = TIMES[-1] * into_axes(vx[None], vy[None], places.cos, places.sin)[1]
+    apart = jnp.abs(places.aside + jnp.clip(-places.aside, jnp.minimum(drift, 0), jnp.maximum(drift, 0)))
+    rank = jnp.where(obs.actors_mask, jnp.min(apart, axis=0) + norm(x, y) / 8, jnp.inf)
+    rows = lax.top_k(-lax.stop_gradient(rank), WATCHED)[1]
+    others = _forecast(*take((tracks, obs.actors, obs.actors_kind, obs.actors_mask), rows))
+    places = take(places, (slice(None), rows))
+    passes = _passes(others.now, take(places, 0), take(lanes, 0))
+    return others._replace(avoidable=others.avoidable & ~passes), places
+
+
+def _forecast(
+    tracks: Tracks,
+    actors: Float[Array, "actors 7"],
+    kind: Int[Array, " actors"],
+    present: Bool[Array, " actors"],
+) -> Others:
     """Everyone keeps their acceleration and their turn for a while, and then goes straight on."""
-    assert obs.actors is not None and obs.actors_mask is not None and obs.actors_kind is not None
-    x, y, heading, vx, vy, length, width = obs.actors.T
+    x, y, heading, vx, vy, length, width = actors.T
     now = Boxes(x, y, jnp.cos(heading), jnp.sin(heading), length, width)
     moving = tracks.speed > MOVING_MPS
     course = jnp.where(moving, jnp.arctan2(vy, jnp.where(moving, vx, 1.0)), heading)
     speed, accel = (jnp.where(moving, values, 0.0)[None] for values in (tracks.speed, tracks.accel))
     travel, speed, _ = coast(speed, accel, jnp.asarray(TIMES)[:, None], accel_for_s=ACCEL_FOR_S)
     curvature = jnp.clip(tracks.yaw_rate / jnp.maximum(tracks.speed, 1.0), -MAX_CURVATURE, MAX_CURVATURE)
-    turn = curvature[None] * TURN_FOR_M * jnp.tanh(travel / TURN_FOR_M)
+    fade = (TURN_FOR_M + TURN_FOR_S * tracks.speed)[None]
+    turn = jnp.clip(curvature[None] * fade * jnp.tanh(travel / fade), -jnp.pi / 2, jnp.pi / 2)
 
-    room = jnp.where(moving & (obs.actors_kind == ActorKind.PEDESTRIAN), 2 * PEDESTRIAN_ROOM_M, 0.0)
-    grown = jax.tree.map(lambda column: column[None], now.replace(length=length + room, width=width + room))
-    claims = moved(grown, course[None], travel + CLAIM_S / 2 * speed, turn)
-    claims = claims.replace(length=claims.length + CLAIM_S * speed)
-    return Others(now, vx, vy, travel, speed, claims, obs.actors_mask, obs.actors_mask & _is_avoidable(now))
+    room = jnp.where(moving & (kind == ActorKind.PEDESTRIAN), 2 * PEDESTRIAN_ROOM_M, 0.0)
+    grown, doubt = take(now.replace(length=length + room, width=width + room), None), CLAIM_S[:, None] * speed
+    claims = moved(grown, course[None], travel + doubt / 2, turn)
+    claims = claims.replace(length=grown.length + doubt, width=jnp.broadcast_to(grown.width, doubt.shape))
+    return Others(now, vx, vy, travel, speed, claims, present, present & _is_avoidable(now))
 
 
 def leads(others: Others, place: Place, lane: Path, offsets: Float[Array, " points"]) -> Leads:
@@ -125,3 +153,10 @@ def _is_avoidable(boxes: Boxes) -> Bool[Array, " actors"]:
     in_line = jnp.minimum(jnp.abs(boxes.y), jnp.abs(ego.seen_from(boxes).y)) < (boxes.width + ego.width) / 2
     follows = (boxes.x < 0) & (boxes.cos > 0.5) & in_line
     return ~follows & (separation(ego, boxes) > 0)
+
+
+def _passes(boxes: Boxes, place: Place, lane: Lane) -> Bool[Array, " actors"]:
+    """Oncoming traffic between junctions keeps to its own side, whatever a bend makes it seem to do."""
+    oncoming = boxes.cos * place.cos + boxes.sin * place.sin < ONCOMING_COS
+    clear = jnp.abs(place.aside) > (boxes.width + EGO_WIDTH_M) / 2 + lane.slack_m + PASSING_M
+    return oncoming & clear & ~lane.in_junction & (place.arc < lane.junction[0] - boxes.length)
