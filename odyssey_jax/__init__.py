@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from odyssey_jax.scene.file import save_scene
     from odyssey_jax.scene.types import Scene
     from odyssey_jax.sim.observation import observe
+    from odyssey_jax.training.rewards import Transition, reward, step_and_reset
     from odyssey_jax.world.interfaces import Observation, Planner
     from odyssey_jax.world.state import End, State, Trace
     from odyssey_jax.world.tables import World
@@ -38,6 +39,7 @@ _EXPORTS = {
     "scene.file": ("save_scene",),
     "scene.types": ("Scene",),
     "sim.observation": ("observe",),
+    "training.rewards": ("Transition", "reward", "step_and_reset"),
     "world.interfaces": ("Observation", "Planner"),
     "world.state": ("End", "State", "Trace"),
     "world.tables": ("World",),

@@ -8,7 +8,7 @@ import odyssey_jax as oj
 from planners.torch_example import TorchPlanner
 from tests.runner.drivers import TOO_FAST_MPS, evaluate
 
-WIDTH = 4
+WIDTH = 2
 
 
 class JaxTwin(oj.Planner):
@@ -80,7 +80,7 @@ def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scene
     ("answer", "reason"),
     [
         (np.zeros((WIDTH, 8, 3)), "returns (memory, plans)"),
-        ((None, np.zeros((8, 3))), "shape (4, poses, 3)"),
+        ((None, np.zeros((8, 3))), "shape (2, poses, 3)"),
         ((None, np.zeros((WIDTH, 8, 2))), "x, y and heading"),
         ((None, np.full((WIDTH, 8, 3), np.inf)), "not finite"),
     ],

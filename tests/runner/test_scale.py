@@ -109,7 +109,8 @@ def test_a_ray_cluster_that_loses_a_worker_gives_the_same_rows(
 ):
     (tmp_path / "dying.py").write_text(DYING_WORKER)
     arguments = command(tmp_path / "out", "--ray", "local", planner=f"{tmp_path / 'dying.py'}:Fragile")
-    done = in_new_process(arguments, RAY_OVERRIDE_RESOURCES=json.dumps({"CPU": 2, "GPU": 0}))
+    two_workers = json.dumps({"CPU": 2, "GPU": 0})
+    done = in_new_process(arguments, RAY_OVERRIDE_RESOURCES=two_workers, RAY_worker_niceness="0")
     assert done.returncode == 0, done.stderr
     assert "A Ray worker was lost" in done.stderr and len(list(tmp_path.glob("worker-*"))) >= 2
     assert_same_rows(tmp_path / "out")

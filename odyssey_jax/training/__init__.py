@@ -1,0 +1,1 @@
+"""The world as an environment for reinforcement learning."""

@@ -1,0 +1,1 @@
+"""NAVSIM agents and nuPlan planners, which run in their own Python environment."""
