@@ -21,15 +21,15 @@ def _latin1(text: str, encoding: str) -> bytes:
     return text.encode("latin1")
 
 
-def _blank_array(*arguments: Any) -> np.ndarray:
+def blank_array(*arguments: Any) -> np.ndarray:
     """What NumPy's pickles start an array from. The real constructor would take raw bytes for pointers."""
     return np.empty(0, np.int8)
 
 
 _ALLOWED: dict[tuple[str, str], Any] = {
-    ("numpy", "ndarray"): _blank_array,
+    ("numpy", "ndarray"): blank_array,
     ("numpy", "dtype"): np.dtype,
-    ("numpy._core.multiarray", "_reconstruct"): _blank_array,
+    ("numpy._core.multiarray", "_reconstruct"): blank_array,
     ("numpy._core.multiarray", "scalar"): multiarray.scalar,
     ("numpy._core.numeric", "_frombuffer"): vars(numeric)["_frombuffer"],
     ("collections", "defaultdict"): collections.defaultdict,

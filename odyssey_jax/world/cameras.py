@@ -1,0 +1,57 @@
+"""The cameras that a planner asks for."""
+
+from dataclasses import dataclass
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.rules import DT
+
+CAMERA_NAMES = ("CAM_F0", "CAM_L0", "CAM_R0", "CAM_L1", "CAM_R1", "CAM_L2", "CAM_R2", "CAM_B0")
+FULL_WIDTH, FULL_HEIGHT = 1920, 1080
+SCALES = 0.01, 2.0
+MAX_HISTORY_S = 4.0  # every tick of it is kept on the device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cameras:
+    """Which images a planner with the input "cameras" gets. Only these are rendered.
+
+    >>> cameras = Cameras(names=("CAM_L0", "CAM_F0"), scale=0.25, history_s=(1.0, 0.5))
+    >>> cameras.width, cameras.height, cameras.history_ticks
+    (480, 270, (10, 5))
+    """
+
+    names: tuple[str, ...] = ("CAM_F0",)
+    scale: float = 1.0  # of 1920 x 1080; the field of view stays
+    history_s: tuple[float, ...] = ()  # how long ago each of the past images was taken
+
+    def __post_init__(self) -> None:
+        names = () if isinstance(self.names, str) else tuple(self.names)
+        if not names or len(set(names) & set(CAMERA_NAMES)) < len(names):
+            raise InputError(
+                f"cameras are different names among {', '.join(CAMERA_NAMES)}, not {self.names!r}"
+            )
+        if not SCALES[0] <= self.scale <= SCALES[1]:
+            raise InputError(f"the cameras' scale is from {SCALES[0]} to {SCALES[1]}, not {self.scale}")
+        if not all(
+            0 < ago <= MAX_HISTORY_S and abs(ago / DT - round(ago / DT)) < 1e-6 for ago in self.history_s
+        ):
+            raise InputError(
+                f"history_s holds multiples of {DT} s from {DT} to {MAX_HISTORY_S}, not {self.history_s}"
+            )
+        object.__setattr__(self, "names", names)
+        object.__setattr__(self, "history_s", tuple(self.history_s))
+
+    @property
+    def width(self) -> int:
+        """[pixels]"""
+        return round(self.scale * FULL_WIDTH)
+
+    @property
+    def height(self) -> int:
+        """[pixels]"""
+        return round(self.scale * FULL_HEIGHT)
+
+    @property
+    def history_ticks(self) -> tuple[int, ...]:
+        """`history_s` in ticks."""
+        return tuple(round(ago / DT) for ago in self.history_s)

@@ -1,0 +1,35 @@
+"""Find and read the Gaussians of a scene."""
+
+from pathlib import Path
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.scene.types import Scene
+from render_bridge.files.archive import SUFFIX, read_archive
+from render_bridge.files.official import CHECKPOINT, read_official
+from render_bridge.files.ply import read_ply
+from render_bridge.scene import GaussianScene
+from render_bridge.synthetic import synthetic_gaussians
+
+
+def load_gaussians(path: Path | str, scene: Scene) -> GaussianScene:
+    """The Gaussians of a scene, from a file or from a folder in which `find_file` finds one."""
+    match (file := find_file(Path(path), scene.name)).suffix.lower():
+        case ".ply":
+            return synthetic_gaussians(scene, scenery=read_ply(file))
+        case ".ckpt":
+            return read_official(file)
+        case ".npz":
+            return read_archive(file)
+    raise InputError(f"{file}: Gaussians are read from {CHECKPOINT}, .ply and {SUFFIX} files")
+
+
+def find_file(path: Path, scene: str) -> Path:
+    """The file itself; or in a folder, the one that has the scene's name, or the folder's own checkpoint."""
+    if not path.is_dir():
+        return path
+    names = [f"{scene}{SUFFIX}", f"{scene}/{CHECKPOINT}", f"{scene}.ply", CHECKPOINT]
+    if Path(scene).name == scene != "..":  # a name is not a path
+        for name in names:
+            if (path / name).exists():
+                return path / name
+    raise InputError(f"{path} has no Gaussians for the scene {scene!r}: it has none of {', '.join(names)}")

@@ -1,0 +1,174 @@
+"""The nodes of an official `scene.ckpt`, each a dict of `config` and `state_dict`, as our own types."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from odyssey_jax.errors import InputError
+from render_bridge.gaussians import Gaussians, multiply
+from render_bridge.models import Blend, Deformable, Head, Model, Network, Skinned, trained_harmonics
+from render_bridge.raster.views import Poses
+from render_bridge.rig import rigid
+
+GROUND, SIGNALS = "OmniReGroundSubModel", "OmniReTrafficLightSubModel"
+SCENERY = ("VanillaGaussianSplattingModel", "SkyboxGaussianSplattingModel", GROUND)
+ABSENT_Z_M = 1000.0  # rows without a pose lie far above this
+MISPLACED_M = 10_000.0  # some exports subtracted the anchor from the ground twice
+_OCTAVES = 10
+
+Stamps = Int[np.ndarray, " rows"]  # microseconds
+
+
+class Node:
+    """One node, with its state flattened to dotted keys."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self.config, self._state = stored["config"], _flattened(stored["state_dict"])
+        self._stored = stored["state_dict"]
+        if self.config.get("fourier_features_dim") is not None:
+            raise InputError("it has the older colours that vary with time, which cannot be drawn")
+
+    def scenery(self) -> Gaussians:
+        """The Gaussians of a background or of the ground."""
+        if self.config["type"] != GROUND:
+            return self._gaussians()
+        discs, config = self._gaussians(), self.config
+        planar = discs.scales[:, :2].clamp(config["min_planar_extent"], config["max_planar_extent"])
+        scales = torch.cat([planar, torch.full((len(discs), 1), config["thickness"])], dim=1)
+        quats = normalize(discs.quats * torch.tensor([1, 0, 0, 1]), dim=1)
+        if bool(config.get("surface_follow")) != ("surface_quats" in self._state):
+            raise InputError("surface_follow and surface_quats must come together")
+        if config.get("surface_follow"):
+            quats = normalize(multiply(self._tensor("surface_quats"), quats), dim=1)
+        means = discs.means
+        if means.double().mean(dim=0).norm() > MISPLACED_M:
+            means = (means + torch.as_tensor(numbers(config["recon2world_translation"])).view(3)).float()
+        if means.double().mean(dim=0).norm() > MISPLACED_M:
+            raise InputError("the ground lies over 10 km from the rest of the scene")
+        return replace(discs, means=means, quats=quats, scales=scales)
+
+    def model(self, stamps: Stamps) -> Model:
+        """The model of an actor. One with a network is tried once, so that wrong weights show here."""
+        match self.config["type"]:
+            case "RigidSubModel":
+                return self._gaussians().finite()
+            case "MirroredRigidSubModel":
+                return self._gaussians().finite().with_mirror_image()
+            case "OmniReDeformableSubModel":
+                return self._deformable(stamps)
+            case "OmniReBlendedDeformableSubModel":
+                parts = tuple(Node(part)._deformable(stamps) for part in self.config["blend_parts"])
+                weights = numbers(self.config["blend_weights"]).reshape(-1, len(parts))
+                return Blend(parts, weights[self._nearest_rows(stamps)])
+            case "OmniReSMPLSubModel":
+                joints = self._tensor("joint_transforms")[self._nearest_rows(stamps), :, :3]
+                model = Skinned(
+                    self._gaussians(), self._tensor("lbs_weights"), joints, self._tensor("root_joint").view(3)
+                )
+                model.at(0, np.eye(3))
+                return model
+        raise InputError(f"its type {self.config['type']!r} is unknown")
+
+    def poses(self, rows: int) -> tuple[Int[np.ndarray, " valid"], Poses]:
+        """The rows on which an actor has a pose, and those poses."""
+        positions = numbers(self._state["instance_trans"]).reshape(rows, 3)
+        quats = numbers(self._state["instance_quats"]).reshape(rows, 4)
+        valid = (numbers(self._state["instance_valid"]).reshape(rows) > 0) & (positions[:, 2] < ABSENT_Z_M)
+        return np.flatnonzero(valid), rigid(positions[valid], quats[valid]).astype(np.float32)
+
+    def heads(self) -> dict[str, Head]:
+        """Each signal head by its id."""
+        config, about, gaussians = self.config, self._stored["_traffic_light_metadata"], self._gaussians()
+        if (config["schema_version"], about["version"]) != (1, 1):
+            raise InputError("only version 1 of signal heads is known")
+        poses = rigid(numbers(self._state["installation_trans"]), numbers(self._state["installation_quats"]))
+        shared = self._network(torch.zeros(0), config["networks"])
+        heads = {}
+        for index, id_ in enumerate(about["head_ids"]):
+            own = self._tensor("points_ids").view(-1) == index
+            heads[str(id_)] = Head(
+                gaussians=gaussians[own],
+                harmonics=self._harmonics()[own],
+                logits=self._tensor("gauss_params.opacities").view(-1)[own],
+                degree=int(config["effective_sh_degree"]),
+                network=replace(shared, embedding=self._tensor("instances_embedding")[index]),
+                size_m=self._tensor("instances_size")[index],
+                max_shift_m=float(config["max_displacement"]),
+                times=numbers(about["normalized_timestamps"]),
+                pose=poses[index],
+            )
+            heads[str(id_)].at(0)
+        return heads
+
+    def _deformable(self, stamps: Stamps) -> Deformable:
+        config, own = self.config, self._stamps()
+        row = np.interp(stamps, own, np.arange(len(own)), left=np.nan, right=np.nan)
+        times = (row - (config.get("frame_offset") or 0)) / max(config["num_timesteps"] - 1, 1)
+        network = self._network(
+            self._tensor("instance_embedding").view(-1), config.get("deform_network") or {}
+        )
+        network.deform(network.encode(torch.zeros(1, 3), 0.0))
+        height_m = float(self._tensor("instance_size").view(3)[2])
+        return Deformable(
+            self._gaussians(), network, height_m, np.where((times >= 0) & (times <= 1), times, np.nan)
+        )
+
+    def _network(self, embedding: Tensor, config: Mapping[str, Any]) -> Network:
+        weights = {
+            key: self._tensor(key)
+            for key in self._state
+            if key.startswith(("deform_network.", "appearance_"))
+        }
+        return Network(
+            weights,
+            embedding,
+            int(config.get("x_multires", _OCTAVES)),
+            int(config.get("t_multires", _OCTAVES)),
+        )
+
+    def _gaussians(self) -> Gaussians:
+        means, scales = self._tensor("gauss_params.means"), self._tensor("gauss_params.scales").exp()
+        isotropic = self.config.get("scale_dim", 3) == 1
+        quats = torch.eye(1, 4).repeat(len(means), 1) if isotropic else self._tensor("gauss_params.quats")
+        opacities = self._tensor("gauss_params.opacities").view(-1).sigmoid()
+        harmonics = trained_harmonics(self._harmonics())
+        return Gaussians(means, normalize(quats, dim=1), scales.expand(-1, 3), opacities, harmonics)
+
+    def _harmonics(self) -> Float[Tensor, "gaussians coefficients 3"]:
+        constant = self._tensor("gauss_params.features_dc")[:, None]
+        rest = (int(self.config["sh_degree"]) + 1) ** 2 - 1
+        return (
+            torch.cat([constant, self._tensor("gauss_params.features_rest")[:, :rest]], dim=1)
+            if rest
+            else constant
+        )
+
+    def _stamps(self) -> Float[np.ndarray, " own_rows"]:
+        return numbers(self.config["log_timestamps"]).ravel()
+
+    def _nearest_rows(self, stamps: Stamps) -> Int[np.ndarray, " rows"]:
+        own = self._stamps()
+        return np.interp(stamps, own, np.arange(len(own))).round().astype(int)
+
+    def _tensor(self, key: str) -> Tensor:
+        return torch.as_tensor(self._state[key]).detach().float().contiguous()
+
+
+def numbers(value: Any) -> Float[np.ndarray, "..."]:
+    """A tensor, an array or a list in float64, which holds timestamps in microseconds exactly."""
+    return value.detach().double().numpy() if isinstance(value, Tensor) else np.asarray(value, np.float64)
+
+
+def _flattened(state: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in state.items():
+        flat |= (
+            _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        )
+    return flat

@@ -1,0 +1,179 @@
+"""The Sensor: pose, rasterise, add the sky, correct the colours, refine, and hand over."""
+
+import dataclasses
+import functools
+import io
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from jaxtyping import UInt8
+from PIL import Image
+from torch import Tensor
+
+from odyssey_jax.errors import InputError, import_extra
+from odyssey_jax.runner.sensor import Frame, Images
+from odyssey_jax.scene.file import scene_hash
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.world.cameras import Cameras
+from render_bridge import dlpack, sky
+from render_bridge.files import find_file, load_gaussians
+from render_bridge.fixer import Fixer
+from render_bridge.fixer.backends import BackendName
+from render_bridge.raster import rasterize
+from render_bridge.shelf import Shelf
+from render_bridge.stage import Stage
+from render_bridge.synthetic import synthetic_gaussians
+
+JPEG_QUALITY = 95  # OpenCV's default, with which the release hands images to planners
+BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}  # drawn at once: within a CPU's cache, and enough to fill a GPU
+_FIXERS = ("auto", "off", *get_args(BackendName))
+
+
+class SplatSensor:
+    """Cameras by Gaussian splatting, for `odyssey_jax.evaluate`.
+
+    Args:
+        gaussians: A folder with the scenes' reconstructions, or one such file. None draws schematic scenes.
+        fixer: "off", the name of a backend, or a `Fixer`. "auto" is "torch" if there are `gaussians`
+            and `odyssey fixer` has installed the weights, and "off" otherwise.
+        jpeg: Whether images go through JPEG once, as in the benchmark. This takes them through the host.
+        device: Where to render. The default is the GPU, if torch has one.
+    """
+
+    def __init__(
+        self,
+        *,
+        gaussians: str | os.PathLike[str] | None = None,
+        fixer: str | Fixer = "auto",
+        jpeg: bool = False,
+        device: str | torch.device | None = None,
+    ) -> None:
+        if gaussians is not None and not Path(gaussians).exists():
+            raise InputError(f"{gaussians}: no such file or folder")
+        if not isinstance(fixer, Fixer) and fixer not in _FIXERS:
+            raise InputError(f"fixer is one of {', '.join(_FIXERS)}, not {fixer!r}")
+        dlpack.leave_room()
+        self._source = None if gaussians is None else Path(gaussians).absolute()
+        self._wanted_fixer, self._wanted_device, self._jpeg = fixer, device, jpeg
+
+    # These three are made on first use, so that a new sensor can be sent to a worker on another machine.
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """Where the images are."""
+        device = dlpack.shared_device() if self._wanted_device is None else torch.device(self._wanted_device)
+        if device.type == "cuda":
+            import_extra("gsplat", "cuda")
+        return device
+
+    @functools.cached_property
+    def _fixer(self) -> Fixer | None:
+        match self._wanted_fixer:
+            case Fixer():
+                return self._wanted_fixer
+            case "auto" if self._source is not None:
+                return Fixer.installed(device=self.device)
+            case "auto" | "off":
+                return None
+        return Fixer.load(backend=self._wanted_fixer, device=self.device)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _shelf(self) -> Shelf:
+        return Shelf(self.device)
+
+    def settings(self) -> dict[str, Any]:
+        """What results record."""
+        return {
+            "name": "schematic splats" if self._source is None else "reconstructed splats",
+            "fixer": "off" if self._fixer is None else self._fixer.label,
+            "jpeg": self._jpeg,
+            "device": self.device.type,
+        }
+
+    def open(self, scene: Scene) -> Hashable:
+        """Read or make a scene's Gaussians. Scenes that differ only in name share them."""
+        file = self._source and find_file(self._source, scene.name)
+        key = file, scene_hash(dataclasses.replace(scene, name=""))
+
+        def load() -> Stage:
+            gaussians = synthetic_gaussians(scene) if file is None else load_gaussians(file, scene)
+            try:
+                return Stage(gaussians, scene)
+            except InputError as error:
+                raise InputError(f"{file}: {error}") from None
+
+        self._shelf.open(key, load)
+        return key
+
+    def close(self, scene: Hashable) -> None:
+        """One episode no longer needs this scene."""
+        self._shelf.close(scene)
+
+    @torch.no_grad()
+    def render(self, frames: Sequence[Frame | None], cameras: Cameras) -> Images:
+        """New torch tensors on `device`. Rows without a frame are zero."""
+        shape = len(frames), len(cameras.names)
+        images = torch.zeros(
+            (*shape, cameras.height, cameras.width, 3), dtype=torch.uint8, device=self.device
+        )
+        intrinsics, mounts = np.zeros((*shape, 3, 3), np.float32), np.zeros((*shape, 4, 4), np.float32)
+        by_scene: dict[Hashable, list[tuple[int, Frame]]] = defaultdict(list)
+        for row, frame in enumerate(frames):
+            if frame is not None:
+                by_scene[frame.scene].append((row, frame))
+        at_once = max(BATCH_PIXELS[self.device.type] // (shape[1] * cameras.height * cameras.width), 1)
+        try:
+            for key, numbered in by_scene.items():
+                stage = self._shelf.resident(key)
+                for first in range(0, len(numbered), at_once):
+                    rows, batch = map(list, zip(*numbered[first : first + at_once], strict=True))
+                    intrinsics[rows], mounts[rows], exposure = stage.calibration(batch, cameras)
+                    images[rows] = self._finished(_draw(stage, batch, cameras, exposure)).unflatten(
+                        0, (len(rows), -1)
+                    )
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"the GPU has no room for these cameras: lower the width. {dlpack.ADVICE}"
+            ) from error
+        return Images(images, *(torch.from_numpy(values).to(self.device) for values in (intrinsics, mounts)))
+
+    def _finished(
+        self, images: UInt8[Tensor, "views height width 3"]
+    ) -> UInt8[Tensor, "views height width 3"]:
+        if self._fixer is not None:
+            images = self._fixer(images)
+        if not self._jpeg:
+            return images
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            return torch.from_numpy(np.stack(list(threads.map(_through_jpeg, images.cpu().numpy())))).to(
+                self.device
+            )
+
+
+def _draw(
+    stage: Stage, frames: Sequence[Frame], cameras: Cameras, exposure: np.ndarray
+) -> UInt8[Tensor, "views height width 3"]:
+    views = [view for frame in frames for view in stage.views(frame, cameras)]
+    splats = rasterize(views, width=cameras.width, height=cameras.height)
+    rays = splats.new_tensor(
+        np.stack([view.camera_to_world[:3, :3] @ np.linalg.inv(view.intrinsics) for view in views])
+    )
+    colours = splats[..., :3] + (1 - splats[..., 3:]) * sky.sample(
+        stage.sky, rays, cameras.width, cameras.height
+    )
+    if (exposure != np.eye(3, 4)).any():
+        matrices = colours.new_tensor(exposure).view(-1, 1, 1, 3, 4)
+        colours = sum((colours[..., i, None] * matrices[..., i, :3] for i in range(3)), matrices[..., 3])
+    return (255 * colours.clamp_(0, 1)).to(torch.uint8)  # truncated, as in the release
+
+
+def _through_jpeg(image: UInt8[np.ndarray, "height width 3"]) -> UInt8[np.ndarray, "height width 3"]:
+    stream = io.BytesIO()
+    Image.fromarray(image).save(stream, "JPEG", quality=JPEG_QUALITY, subsampling="4:2:0")
+    return np.asarray(Image.open(stream))
