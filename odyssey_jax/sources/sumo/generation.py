@@ -19,7 +19,8 @@ from odyssey_jax.sources.sumo.recording import Recording, read_recording
 from odyssey_jax.sources.sumo.towns import Towns
 from odyssey_jax.sources.sumo.traffic import EGO_TYPE, FCD_FILE, LIGHTS_FILE, ROUTES_FILE, run_traffic
 
-RUN_S = SCENE_ROWS * DT + 1.0
+START_STRIDE = 50  # rows between the starts that are tried
+RUN_S = SCENE_ROWS * DT + 16.0  # most cars queue when recording begins, and a scene need not start with that
 CANDIDATES_PER_SCENE = 2
 MIN_DRIVE_M = 350.0  # a shorter drive is mostly a queue
 TURN_WORTH_M = 100.0
@@ -45,14 +46,16 @@ def generate_scenes(place: Towns | City, curator: Curator, *, seed: int) -> Iter
 def eventful_drives(recording: Recording) -> Iterator[Drive]:
     """Whole scenes' worth of driving, long and winding ones first, each on mostly other roads."""
     drives = [
-        Drive(passage, range(passage.first_row, passage.first_row + SCENE_ROWS))
+        Drive(passage, range(start, start + SCENE_ROWS))
         for passage in recording.passages
-        if passage.type == EGO_TYPE and len(passage.xy) >= SCENE_ROWS
+        if passage.type == EGO_TYPE
+        for start in range(passage.first_row, passage.end_row - SCENE_ROWS + 1, START_STRIDE)
     ]
     chosen: list[Drive] = []
     for drive in sorted(drives, key=lambda drive: -drive.length_m - TURN_WORTH_M * drive.turns):
-        fit = drive.length_m >= MIN_DRIVE_M and not drive.meets_itself
-        if fit and all(drive.share_along(other) <= SAME_ROADS_SHARE for other in chosen):
+        if drive.length_m < MIN_DRIVE_M or any(drive.passage is other.passage for other in chosen):
+            continue
+        if not drive.meets_itself and all(drive.share_along(other) <= SAME_ROADS_SHARE for other in chosen):
             chosen.append(drive)
             yield drive
 
