@@ -5,6 +5,8 @@ from itertools import islice
 import numpy as np
 import pytest
 
+import odyssey_jax as oj
+from odyssey_jax.cli.generate import logged_fault
 from odyssey_jax.cli.main import main
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.polyline import arc_lengths, direction, project
@@ -113,6 +115,26 @@ def test_the_curator_takes_what_the_set_lacks_and_counts_what_it_rejects():
     assert kept == [("pedestrians",), ("cyclists",), ("pedestrians",), ()]
     assert curator.rejected == {"red light": 1, OVERLAP: 1}
     assert curator.summary().startswith("Kept 4 of 6 candidate drives and rejected 2.")
+
+
+def test_the_command_keeps_drives_that_are_clean(tmp_path, capsys):
+    assert (
+        main(["generate", "--osm", str(block(tmp_path / "a.osm")), "--count", "2", "--out", str(tmp_path)])
+        == 0
+    )
+    assert "Kept 2 of" in capsys.readouterr().out
+    made = oj.load_scenes(tmp_path)
+    assert oj.evaluate("log", made, traffic="nr", width=1).runs.RouteDS.tolist() == [100, 100]
+    wall = actor("wall", np.tile(made[0].ego.xy[500], (1000, 1)))
+    assert logged_fault(replace(made[0], tracks=(wall,))) == "collision"
+
+
+def test_a_real_extract_gives_clean_drives(data_dir):
+    curator = Curator(logged_fault)
+    city = City(data_dir / "osm" / "xml" / "singapore-onenorth.osm.gz")
+    made = list(islice(generate_scenes(city, curator, seed=0), 3))
+    assert curator.rejected.total() <= 7 and {scene.provenance["run"] for scene in made} == {0}
+    assert all("left-hand" in scene.tags for scene in made)
 
 
 def refusal(capsys, tmp_path, *options):
