@@ -11,7 +11,7 @@ from torch import Tensor
 from odyssey_jax.errors import InputError, import_extra
 from render_bridge.fixer import engines
 from render_bridge.fixer.graphs import INPUT, OUTPUT, export
-from render_bridge.fixer.network import Weights
+from render_bridge.fixer.network import Network, Weights
 
 BackendName = Literal["torch", "compiled", "onnx", "tensorrt"]
 
@@ -64,20 +64,25 @@ def _compiled(weights: Weights, device: torch.device) -> Backend:
     for part in (network.encoder, *network.transformer.blocks, network.decoder):
         # Otherwise kernels are chosen by timing, and sums round differently from one process to the next.
         part.compile(fullgraph=True, dynamic=False, options={"deterministic": True})
-    source = torch.zeros((1, 3, *weights.sizes.image_size), dtype=torch.bfloat16, device=device)
-    for _ in range(WARM_UP_RUNS):
-        network(source)
-    graph = torch.cuda.CUDAGraph()
-    # JAX's threads may call CUDA meanwhile, which would break a capture in the default mode.
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"):
-        result = network(source)
+    example = torch.zeros((1, 3, *weights.sizes.image_size), dtype=torch.bfloat16, device=device)
+    return Backend(_Replay(network, example), torch.bfloat16, device)
 
-    def run(image: Tensor, keep_alive: object = network) -> Tensor:
-        source.copy_(image)
-        graph.replay()
-        return result
 
-    return Backend(run, torch.bfloat16, device)
+class _Replay:
+    """A network's kernels, recorded once. It keeps alive the tensors whose addresses they use."""
+
+    def __init__(self, network: Network, source: Tensor) -> None:
+        self._network, self._source, self._graph = network, source, torch.cuda.CUDAGraph()
+        for _ in range(WARM_UP_RUNS):
+            network(source)
+        # JAX's threads may call CUDA meanwhile, which would break a capture in the default mode.
+        with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            self._result = network(source)
+
+    def __call__(self, image: Tensor) -> Tensor:
+        self._source.copy_(image)
+        self._graph.replay()
+        return self._result
 
 
 def _onnx_has_cuda() -> bool:

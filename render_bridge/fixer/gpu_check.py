@@ -25,7 +25,7 @@ TOLERANCE_LEVELS = 3.0
 
 def check(
     *,
-    backends: Sequence[BackendName] = ("torch", "compiled", "onnx", "tensorrt"),
+    backends: Sequence[BackendName] = ("torch", "tensorrt", "onnx", "compiled"),
     weights: Weights | None = None,
     device: str = "cuda",
     image_size: tuple[int, int] = IMAGE_SIZE,
@@ -42,7 +42,8 @@ def check(
         flush=True,
     )
     expected = Fixer(weights, device="cpu")(images[0])
-    verdicts = []
+    images = images.to(device)
+    verdicts, milliseconds = [], {}
     for backend in backends:
         start = time.perf_counter()
         try:
@@ -51,19 +52,22 @@ def check(
             print(f"  {backend:<9} not run: {error}", flush=True)
             continue
         ready_s = time.perf_counter() - start
-        on_device = images.to(device)
-        refined = fixer(on_device)
-        difference = (refined[0].cpu().float() - expected).abs()
-        repeats = torch.equal(fixer(on_device.flip(0)).flip(0), refined)
-        verdicts.append(repeats and float(difference.mean()) <= TOLERANCE_LEVELS)
-        print(
-            f"  {backend:<9} {'ok' if verdicts[-1] else 'FAILED'}: "
-            f"{_milliseconds(fixer, on_device):.1f} ms an image, ready in {ready_s:.0f} s; "
-            f"off the CPU's by {difference.mean():.2f}/255 on average and "
-            f"{difference.max():.0f} at most; {'repeats' if repeats else 'does not repeat'} in another order",
-            flush=True,
-        )
+        agrees, accuracy = _compare(fixer, images, expected)
+        verdicts.append(agrees)
+        each = milliseconds[backend] = _milliseconds(fixer, images)
+        gain = f" ({milliseconds['torch'] / each:.1f}x torch's speed)" if "torch" in milliseconds else ""
+        speed = f"{each:.1f} ms an image{gain}, ready in {ready_s:.0f} s"
+        print(f"  {backend:<9} {'ok' if agrees else 'FAILED'}: {speed}; {accuracy}", flush=True)
     return bool(verdicts) and all(verdicts)
+
+
+def _compare(fixer: Fixer, images: Tensor, expected_first: Tensor) -> tuple[bool, str]:
+    refined = fixer(images)
+    difference = (refined[0].cpu().float() - expected_first).abs()
+    mean, largest = float(difference.mean()), float(difference.max())
+    repeats = torch.equal(fixer(images.flip(0)).flip(0), refined)
+    accuracy = f"off the CPU's by {mean:.2f}/255 on average and {largest:.0f} at most"
+    return repeats and mean <= TOLERANCE_LEVELS, accuracy + ("" if repeats else "; order changes the images")
 
 
 def _pictures(size: tuple[int, int]) -> UInt8[Tensor, "cameras rows columns 3"]:

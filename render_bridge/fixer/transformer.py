@@ -55,7 +55,7 @@ class Block(nn.Module):
         query, key, value = heads.unbind(2)
         query, key = _place(query, self.query_gain, turn), _place(key, self.key_gain, turn)
         mixed = functional.scaled_dot_product_attention(
-            *(part.transpose(1, 2) for part in (query, key, value))
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         )
         x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))

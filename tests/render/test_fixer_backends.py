@@ -7,6 +7,10 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+pytest.importorskip("onnxruntime")
+pytest.importorskip("torch")
+
 import torch
 
 from odyssey_jax.cli.main import main

@@ -5,8 +5,12 @@ import copy
 import subprocess
 import sys
 
-import huggingface_hub
 import pytest
+
+pytest.importorskip("huggingface_hub")
+pytest.importorskip("torch")
+
+import huggingface_hub
 import torch
 
 import render_bridge.fixer

@@ -6,6 +6,9 @@ import re
 
 import numpy as np
 import pytest
+
+pytest.importorskip("diffusers")
+
 import torch
 from diffusers import CosmosTransformer3DModel
 from PIL import Image
