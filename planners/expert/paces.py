@@ -1,0 +1,76 @@
+"""The ways in which the expert may choose its speeds along a path."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from odyssey_jax.geometry.frames import Values
+from odyssey_jax.rules import IdmRules
+from odyssey_jax.sim.idm import raw_acceleration
+from odyssey_jax.sim.proposals import FRONT_M, Leads, Motion, roll_out
+from odyssey_jax.world.interfaces import Observation
+from planners.expert.lanes import Lane
+from planners.expert.others import STEP_S
+from planners.expert.parameters import Style
+from planners.tracking import SPEED_LEAD_S
+
+COMFORT_BRAKING_MPS2, COMFORT_JERK_MPS3 = 3.8, 3.0  # just within the benchmark's limits
+HARD_BRAKING_MPS2, HARD_JERK_MPS3 = 8.0, 15.0
+SPEED_S = 1.0  # the time constant of reaching a speed
+HALT_S = 0.4  # and that of the end of a hard stop
+CREEPING = 0.4  # m/s and m/s^2; below both the ego halts, for only one that stands is never at fault
+LINE_GAP_M = 1.0  # from the bumper to a stop line
+PULLING_AWAY_MPS = 3.0  # behind a lead that is faster by more, the IDM's wanted gap would turn negative
+
+
+class Pace(NamedTuple):
+    """One such way."""
+
+    share: Values  # of the top speed; zero brakes to a halt
+    waits: Values  # whether it stops before the next junction
+    hard: Values  # whether it gives up comfort
+
+    @property
+    def jerk(self) -> Values:
+        """The limit [m/s^3]."""
+        return jnp.where(self.hard, HARD_JERK_MPS3, COMFORT_JERK_MPS3)
+
+    def firmest(self, speed: Values) -> Values:
+        """The limit of braking [m/s^2]."""
+        hard = jnp.minimum(speed / HALT_S, HARD_BRAKING_MPS2)
+        return jnp.where(self.hard, hard, jnp.minimum(speed / SPEED_LEAD_S, COMFORT_BRAKING_MPS2))
+
+
+PACES = Pace(*np.array([(1, 0, 0), (1, 1, 0), (0.6, 0, 0), (0.3, 0, 0), (0, 0, 0), (0, 0, 1)], np.float32).T)
+
+
+def drive(
+    lane: Lane, pace: Pace, leads: Leads, obs: Observation, style: Style
+) -> tuple[Motion, Float[Array, " steps"]]:
+    """Towards a share of the top speed, and by the IDM behind whatever is ahead."""
+    following = IdmRules(
+        min_gap_m=style.min_gap_m,
+        headway_s=style.headway_s,
+        accel_mps2=style.accel_mps2,
+        comfortable_decel_mps2=style.braking_mps2,
+    )
+    stopping = following.replace(min_gap_m=LINE_GAP_M, headway_s=SPEED_LEAD_S)
+    stop = jnp.where(pace.waits, jnp.minimum(lane.stop, lane.junction[0]), lane.stop)
+
+    def law(now: Motion, leads: Leads) -> Values:
+        speed, front = now.speed, now.arc + FRONT_M
+        wanted = pace.share * lane.path.sample(lane.top_speed, now.arc + SPEED_S * speed)
+        accel = jnp.clip((wanted - speed) / SPEED_S, -style.braking_mps2, style.accel_mps2)
+        accel = jnp.minimum(accel, raw_acceleration(speed, jnp.inf, stop - front, 0.0, stopping))
+        lead_speed = jnp.minimum(leads.speed, speed + PULLING_AWAY_MPS)
+        behind = raw_acceleration(speed, jnp.inf, leads.arc - front, lead_speed, following)
+        accel = jnp.minimum(
+            accel, jnp.min(jnp.where(leads.in_the_way & (leads.arc > now.arc), behind, jnp.inf))
+        )
+        halts = (pace.share == 0) | (jnp.maximum(speed, accel) < CREEPING)
+        return jnp.where(halts, -pace.firmest(speed), jnp.maximum(accel, -pace.firmest(speed)))
+
+    start = Motion(jnp.zeros(()), obs.speed, obs.acceleration[0])
+    return roll_out(law, start, leads, dt=STEP_S, max_jerk=pace.jerk)
