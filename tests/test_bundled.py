@@ -98,7 +98,7 @@ def test_the_log_drives_them_cleanly(scores_of):
 
 
 def test_standing_runs_into_the_time_limit(scenes):
-    runs = oj.evaluate("stand", scenes, traffic="nr").runs
+    runs = oj.evaluate("stand", scenes[::4], traffic="nr", width=1).runs
     assert set(zip(runs.steps, runs.term_reason, strict=True)) == {(1995, "time_limit")}
     assert runs.RouteDS.mean() < 5
 

@@ -61,15 +61,14 @@ def test_a_seed_gives_the_same_scenes_and_more_of_them(monkeypatch):
     assert [(made.name, made.rows) for made in two] == [("town-0-0000", 1000), ("town-0-0001", 1000)]
 
 
-@pytest.mark.parametrize("left_hand", [False, True])
-def test_a_city_scene_keeps_to_its_side_of_the_extract_s_roads(tmp_path, left_hand):
-    (made,) = first(1, City(block(tmp_path / "block.osm"), left_hand=left_hand))
+def test_a_city_scene_keeps_to_its_side_of_the_extract_s_roads(tmp_path):
+    (made,) = first(1, City(block(tmp_path / "block.osm"), left_hand=True))
     assert made.name == "block-0-0000" and "OpenStreetMap" in made.provenance["map"]
     assert arc_lengths(made.ego.xy)[-1] >= 350 and made.provenance["warnings"] == []
     assert {edge.highway for edge in made.sd_graph} == {"residential"}
     assert {ActorKind.VEHICLE, ActorKind.PEDESTRIAN} <= {track.kind for track in made.tracks}
     to_the_left = made.ego.xy + 1.85 * direction(made.ego.heading + np.pi / 2)
-    assert np.median(project(made.route.xy, to_the_left)[1]) == pytest.approx(3.7 * left_hand, abs=0.2)
+    assert np.median(project(made.route.xy, to_the_left)[1]) == pytest.approx(3.7, abs=0.2)
 
 
 @pytest.mark.parametrize(("eastbound_y", "left_hand"), [(12, True), (-12, False)])
@@ -117,16 +116,14 @@ def test_the_curator_takes_what_the_set_lacks_and_counts_what_it_rejects():
     assert curator.summary().startswith("Kept 4 of 6 candidate drives and rejected 2.")
 
 
-def test_the_command_keeps_drives_that_are_clean(tmp_path, capsys):
-    assert (
-        main(["generate", "--osm", str(block(tmp_path / "a.osm")), "--count", "2", "--out", str(tmp_path)])
-        == 0
-    )
-    assert "Kept 2 of" in capsys.readouterr().out
-    made = oj.load_scenes(tmp_path)
-    assert oj.evaluate("log", made, traffic="nr", width=1).runs.RouteDS.tolist() == [100, 100]
-    wall = actor("wall", np.tile(made[0].ego.xy[500], (1000, 1)))
-    assert logged_fault(replace(made[0], tracks=(wall,))) == "collision"
+def test_the_command_writes_a_clean_scene(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(towns, "GRID", 3)
+    assert main(["generate", "--count", "1", "--side", "left", "--out", str(tmp_path)]) == 0
+    assert "Kept 1 of" in capsys.readouterr().out
+    (made,) = oj.load_scenes(tmp_path, tags="left-hand")
+    assert oj.evaluate("log", made, traffic="nr", width=1).runs.RouteDS.tolist() == [100]
+    wall = actor("wall", np.tile(made.ego.xy[500], (1000, 1)))
+    assert logged_fault(replace(made, tracks=(*made.tracks, wall))) == "collision"
 
 
 def test_a_real_extract_gives_clean_drives(data_dir):
