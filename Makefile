@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[maps,sumo,ray,gym,dev]'
+	$(BIN)/pip install --quiet --editable '.[maps,sumo,render,ray,gym,dev]'
 	touch $@
 
 demo: install

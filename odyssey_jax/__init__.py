@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from odyssey_jax.rules import Rules
     from odyssey_jax.runner.host_planner import Batch, HostPlanner
     from odyssey_jax.runner.results import Results
+    from odyssey_jax.runner.sensor import Frame, Images, Sensor
     from odyssey_jax.scene.file import save_scene
     from odyssey_jax.scene.types import Scene
     from odyssey_jax.sim.observation import observe
     from odyssey_jax.training.rewards import Transition, reward, step_and_reset
+    from odyssey_jax.world.cameras import Cameras
     from odyssey_jax.world.interfaces import Observation, Planner
     from odyssey_jax.world.state import End, State, Trace
     from odyssey_jax.world.tables import World
@@ -36,10 +38,12 @@ _EXPORTS = {
     "rules": ("Rules",),
     "runner.host_planner": ("Batch", "HostPlanner"),
     "runner.results": ("Results",),
+    "runner.sensor": ("Frame", "Images", "Sensor"),
     "scene.file": ("save_scene",),
     "scene.types": ("Scene",),
     "sim.observation": ("observe",),
     "training.rewards": ("Transition", "reward", "step_and_reset"),
+    "world.cameras": ("Cameras",),
     "world.interfaces": ("Observation", "Planner"),
     "world.state": ("End", "State", "Trace"),
     "world.tables": ("World",),

@@ -14,6 +14,7 @@ from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.machine import Job
 from odyssey_jax.runner.results import Results
 from odyssey_jax.runner.roster import Source, roster
+from odyssey_jax.runner.sensor import Sensor
 from odyssey_jax.runner.store import Store
 from odyssey_jax.scene.file import load_scene, scene_files
 from odyssey_jax.scene.types import Scene
@@ -47,6 +48,7 @@ def evaluate(
     out: str | os.PathLike | None = None,
     shard: tuple[int, int] = (1, 1),
     ray: str | None = None,
+    sensor: Sensor | None = None,
 ) -> Results:
     """Drive every scene in every kind of traffic, and score each episode.
 
@@ -62,12 +64,13 @@ def evaluate(
         out: A folder that keeps each episode as it ends. The same call with the same folder resumes.
         shard: `(i, n)` drives every nth scene from the ith on, counting from 1.
         ray: The address of a Ray cluster to spread the scenes over, or "local" to start one.
+        sensor: What renders the images of a planner with the input "cameras". The default is schematic.
     """
     kinds: Sequence[Any] = traffic if isinstance(traffic, list | tuple) else [traffic]
     modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
     if len(modes) < len(kinds):
         raise InputError("two kinds of traffic have the same name; your own are named by their class")
-    job = Job(planner, modes, as_rules(rules), operator.index(seed), width and operator.index(width))
+    job = Job(planner, modes, as_rules(rules), operator.index(seed), width and operator.index(width), sensor)
     entries, (index, count) = roster(BUNDLED if scenes is None else scenes), shard
     if not entries or not modes or (width is not None and width < 1):
         raise InputError("evaluate needs at least one scene, one kind of traffic and a width of at least 1")

@@ -32,6 +32,9 @@ def run(
     shard: Annotated[str, tyro.conf.arg(metavar="I/N")] = "1/1",
     gpus: str | None = None,
     ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None,
+    gaussians: Path | None = None,
+    fixer: str | None = None,
+    jpeg: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
 ) -> int:
     """Evaluate a planner.
 
@@ -47,6 +50,9 @@ def run(
         shard: Drive only the Ith of N parts of the scenes, counting from 1. `odyssey merge` joins them.
         gpus: The GPUs to use, such as 0,2. The default is all of them.
         ray: Spread the scenes over this Ray cluster. `local` starts one on this machine.
+        gaussians: For a camera planner, the folder of the scenes' reconstructions. The default is schematic.
+        fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        jpeg: Pass images through JPEG once, as the benchmark does.
     """
     if not (part := re.fullmatch(r"(\d+)/(\d+)", shard)):
         raise InputError(f"--shard is I/N, such as 1/4, not {shard!r}")
@@ -56,7 +62,11 @@ def run(
 
     from odyssey_jax.api import BUNDLED, evaluate
     from odyssey_jax.runner.roster import roster
+    from odyssey_jax.runner.sensor import default_sensor
 
+    rendering = {
+        name: value for name, value in {"gaussians": gaussians, "fixer": fixer, "jpeg": jpeg}.items() if value
+    }
     results = evaluate(
         planner,
         roster(scenes or BUNDLED, tags=tag),
@@ -68,6 +78,7 @@ def run(
         out=out,
         shard=(int(part[1]), int(part[2])),
         ray=ray,
+        sensor=default_sensor(**rendering) if rendering else None,
     )
     return conclude(results)
 
@@ -129,6 +140,8 @@ def print_summary(summary: "pd.DataFrame") -> None:
 
     about = summary.iloc[0]
     notes = [f"{about['rules']} rules", f"shard {about['shard']}" if about["shard"] else ""]
+    if about["sensor"]:
+        notes += [about["sensor"], f"Fixer {about['fixer']}" if about["fixer"] else ""]
     if summary["benchmark_set"].all():
         notes += ["the benchmark's scenes", f"perception: {about['perception']}"]
     title = Text(", ".join([about["agent"], *filter(None, notes)]))

@@ -69,29 +69,31 @@ def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float
     failed |= ~jnp.isfinite(ego.accel + ego.steer + ego.yaw_rate)
     ego = select(failed, state.ego, ego)
 
-    opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
-    now = _moment(world, tick, opened, ego, state.ego)
-    memory, actors = state.traffic.step(state.traffic_memory, world, rules, now)
+    moved, now = advance_traffic(world, state, ego, rules)
     arrival, end = termination.judge(world, state.arrival, ego, tick, exhausted, rules.end)
     route_arc = state.guidance.route_arc
-    after = state.replace(
-        tick=tick,
+    after = moved.replace(
         end=end,
-        ego=ego,
         history=jnp.concatenate([state.history[1:], observation.history_row(ego)[None]]),
-        opened=opened,
         guidance=Guidance(
             guidance.follow_route(world.route, route_arc, ego, state.ego) if reads_route else route_arc,
             guidance.follow_log(world.log, state.guidance.log_row, ego, tick),
         ),
         arrival=arrival,
-        traffic_memory=memory,
-        actors=actors,
-        tally=tally.update(state.tally, world, now, actors, rules),
+        tally=tally.update(state.tally, world, now, moved.actors, rules),
     )
     after = after.replace(end=jnp.where(_overflows(world, after), End.OVERFLOW, end))
     stopped = state.replace(end=jnp.where(state.done, state.end, End.MODEL_FAIL))
     return select(state.done | failed, stopped, after)
+
+
+def advance_traffic(world: World, state: State, ego: Ego, rules: Rules) -> tuple[State, Moment]:
+    """The clocks and the other actors one tick later, when the ego has moved to `ego`. Nothing is scored."""
+    tick = state.tick + 1
+    opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
+    now = _moment(world, tick, opened, ego, state.ego)
+    memory, actors = state.traffic.step(state.traffic_memory, world, rules, now)
+    return state.replace(tick=tick, ego=ego, opened=opened, traffic_memory=memory, actors=actors), now
 
 
 def as_traffic(traffic: str | Traffic) -> Traffic:

@@ -15,7 +15,8 @@ import numpy as np
 
 from odyssey_jax.episode.tick import check_plan, reset
 from odyssey_jax.rules import Rules
-from odyssey_jax.sim.observation import observe
+from odyssey_jax.runner.sensor import cameras_of
+from odyssey_jax.sim.observation import observe, without_cameras
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
 from odyssey_jax.world.tables import World
 
@@ -68,9 +69,10 @@ def program_hash(planner: Planner, world: World, rules: Rules) -> str:
         memory, plan = planner.plan(planner.init(key), obs)
         return memory, check_plan(plan, planner.plan_dt)
 
-    obs = jax.eval_shape(
-        lambda world: observe(world, reset(world, rules, inputs=planner.inputs), rules), world
-    )
+    inputs = without_cameras(planner.inputs)
+    obs = jax.eval_shape(lambda world: observe(world, reset(world, rules, inputs=inputs), rules), world)
+    if "cameras" in planner.inputs:
+        obs = obs.replace(**cameras_of(planner).shapes())
     traced = jax.jit(first_plan).trace(planner, jax.random.key(0), obs)
     return _hash(traced.lower().as_text().encode())
 

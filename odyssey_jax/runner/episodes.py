@@ -16,12 +16,14 @@ from odyssey_jax.episode.prepare import padded, tables_of
 from odyssey_jax.errors import InputError
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
+from odyssey_jax.runner.camera_pool import CameraPool
 from odyssey_jax.runner.events import Legend
 from odyssey_jax.runner.host_planner import ABORTED, HostPlanner
 from odyssey_jax.runner.host_pool import HostPool
 from odyssey_jax.runner.pool import Pool
 from odyssey_jax.runner.records import Failure, Record, failed, record
 from odyssey_jax.runner.roster import Entry
+from odyssey_jax.runner.sensor import Sensor
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.interfaces import Planner, Traffic
 from odyssey_jax.world.sizes import SIZE_CLASSES
@@ -68,6 +70,8 @@ class _Episode:
 
 def default_width(planner: Planner | HostPlanner) -> int:
     """A CPU is fastest while its episodes fit in the cache. An accelerator needs many to be busy."""
+    if "cameras" in planner.inputs:
+        return 8  # a reconstructed scene takes gigabytes
     if isinstance(planner, HostPlanner):
         return 32  # the planner's own batch, which must fit beside the world
     return 16 if jax.default_backend() == "cpu" else 256
@@ -81,18 +85,22 @@ def run_episodes(
     *,
     seed: int,
     width: int,
+    sensor: Sensor | None = None,
 ) -> Iterator[Record]:
     """A record for each episode of each task, in the order in which they end."""
     pools: dict[tuple[str, str], Pool[_Episode]] = {}
     again: deque[Task] = deque()
-    keeps_scenes = isinstance(planner, HostPlanner) and planner._privileged
+    keeps_scenes = sensor is not None or (isinstance(planner, HostPlanner) and planner._privileged)
 
     def pool_for(react: str, size: str) -> Pool[_Episode]:
         if (react, size) not in pools:
             setup = rules, traffic[react], -(-width // _NARROWER.get(size, 1))
-            pools[react, size] = (
-                HostPool(planner, *setup) if isinstance(planner, HostPlanner) else Pool(planner, *setup)
-            )
+            if sensor is not None:
+                pools[react, size] = CameraPool(planner, sensor, *setup)
+            elif isinstance(planner, HostPlanner):
+                pools[react, size] = HostPool(planner, *setup)
+            else:
+                pools[react, size] = Pool(planner, *setup)
         return pools[react, size]
 
     def settle(ended: Iterable[tuple[_Episode, Trace, Score]]) -> Iterator[Record]:

@@ -11,6 +11,7 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.runner.records import Failure
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.bodies import Actors, Ego
+from odyssey_jax.world.cameras import Cameras
 from odyssey_jax.world.interfaces import Observation
 
 # The outcome of an episode whose planner lost its memory through no fault of that episode. It starts again.
@@ -18,7 +19,7 @@ ABORTED = Failure("aborted", "the planner lost its memory")
 
 
 class Truth(NamedTuple):
-    """The world itself on one tick, in the World's frame: what an adapter or a camera works from."""
+    """The world itself on one tick, in the World's frame: what an adapter works from."""
 
     ego: Ego
     actors: Actors
@@ -27,7 +28,7 @@ class Truth(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Batch:
-    """One tick of a pool. A row that is not active repeats the observation of one that is."""
+    """One tick of a pool. A row that is not active repeats the observation of an active one, but for images."""
 
     obs: Observation  # with a first axis of rows; its arrays are on the device and speak DLPack
     episode: tuple[str, ...]  # "scene/traffic", or "" in a row that is not active
@@ -56,6 +57,7 @@ class HostPlanner:
 
     plan_dt: float = 0.5  # s between the poses of a plan
     inputs: tuple[str, ...] = ("route",)
+    cameras: Cameras = Cameras()  # read only if "cameras" is among the inputs
     _privileged: tuple[str, ...] = ()  # inputs that an adapter takes from the scenes and the `Truth`
 
     def init(self, rows: int) -> Any:

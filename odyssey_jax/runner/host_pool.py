@@ -22,7 +22,7 @@ from odyssey_jax.runner.pool import Pool, Rows, _episode, _score
 from odyssey_jax.runner.records import Failure
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sim import sections
-from odyssey_jax.sim.observation import check_inputs, observe
+from odyssey_jax.sim.observation import observe, without_cameras
 from odyssey_jax.world.interfaces import Observation, Planner, Traffic
 from odyssey_jax.world.state import Trace
 from odyssey_jax.world.tables import World
@@ -67,7 +67,7 @@ class HostPool(Pool[Ticket]):
 
     def __init__(self, planner: HostPlanner, rules: Rules, traffic: Traffic, width: int) -> None:
         stand_in = _StandIn(
-            inputs=check_inputs(planner.inputs),
+            inputs=without_cameras(planner.inputs),
             plan_dt=float(planner.plan_dt),
             privileged=bool(planner._privileged),
         )

@@ -18,6 +18,7 @@ from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.planner_lookup import resolve_planner
 from odyssey_jax.runner.records import Record
 from odyssey_jax.runner.roster import Entry
+from odyssey_jax.runner.sensor import Sensor, cameras_of, sensor_for
 from odyssey_jax.sim.observation import check_inputs
 from odyssey_jax.world.interfaces import Traffic
 
@@ -31,6 +32,7 @@ class Job:
     rules: Rules
     seed: int
     width: int | None  # None is the default of the device
+    sensor: Sensor | None = None  # None is the default, if the planner has cameras
 
 
 class Machine:
@@ -39,11 +41,12 @@ class Machine:
     def __init__(self, job: Job) -> None:
         keep_compilations()
         self._job, self._planner = job, resolve_planner(job.planner)
+        self._sensor = sensor_for(self._planner, job.sensor)
         self._width = job.width or default_width(self._planner)
 
     def describe(self, samples: Sequence[Entry] | None) -> dict[str, Any]:
         """The configuration. To be stored it needs `samples`, scenes on which to trace the planner."""
-        job, planner = self._job, self._planner
+        job, planner, sensor = self._job, self._planner, self._sensor
         return {
             "versions": versions(),
             "rules": {"name": job.rules.name, "values": plain(job.rules)},
@@ -53,16 +56,22 @@ class Machine:
             "seed": job.seed,
             "device": jax.local_devices()[0].device_kind,
             "width": self._width,
+            **(
+                {} if sensor is None else plain({"cameras": cameras_of(planner), "sensor": sensor.settings()})
+            ),
         }
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
-        """Share the tasks among the devices. A HostPlanner is one object, so it gets only the first."""
-        job = self._job
-        devices = jax.local_devices()[: 1 if isinstance(self._planner, HostPlanner) else len(tasks)]
+        """Share the tasks among the devices. A HostPlanner or a Sensor is one object, and gets the first."""
+        job, sensor = self._job, self._sensor
+        single = isinstance(self._planner, HostPlanner) or sensor is not None
+        devices = jax.local_devices()[: 1 if single else len(tasks)]
 
         def share(index: int) -> Iterator[Record]:
             mine = tasks[index :: len(devices) or 1]
-            return run_episodes(self._planner, mine, job.traffic, job.rules, seed=job.seed, width=self._width)
+            return run_episodes(
+                self._planner, mine, job.traffic, job.rules, seed=job.seed, width=self._width, sensor=sensor
+            )
 
         return _on_each(devices, share) if len(devices) > 1 else share(0)
 

@@ -62,11 +62,14 @@ class Manifest:
         """The columns of a sheet that say where it came from."""
         inputs, numbers = self.configuration["inputs"], [scene.benchmark_scene for scene in self.expected]
         whole = len(numbers) == len(BENCHMARK_SCENES) and set(numbers) == BENCHMARK_SCENES
+        sensor = self.configuration.get("sensor", {})
         return {
             "agent": self.agent,
             "inputs": " ".join(inputs),
             "perception": " and ".join(seen for name, seen in _PERCEPTION.items() if name in inputs)
             or "none",
+            "sensor": sensor.get("name", ""),
+            "fixer": sensor.get("fixer", ""),
             "rules": self.configuration["rules"]["name"],
             "benchmark_set": whole and self.official_rules and react in BENCHMARK_TRAFFIC,
             "shard": "" if self.shard[1] == 1 else "{} of {}".format(*self.shard),

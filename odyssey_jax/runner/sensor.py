@@ -58,11 +58,17 @@ def default_sensor(**options: Any) -> Sensor:
     raise InputError("no sensor is installed: pip install 'odyssey-jax[render]'")
 
 
-def logged_frame(scene: Scene, opened: Any, row: int, ego: Float[np.ndarray, "3"]) -> Frame:
-    """One row of the log itself, seen from `ego`."""
-    places = [(index, np.searchsorted(track.rows, row)) for index, track in enumerate(scene.tracks)]
-    present = [(index, at) for index, at in places if row in scene.tracks[index].rows[at : at + 1]]
-    poses = [(*scene.tracks[index].xy[at], scene.tracks[index].heading[at]) for index, at in present]
-    lights = np.array([signal.state[row] for signal in scene.signals], int)
-    ids = np.array([index for index, _ in present], int)
-    return Frame(opened, row, ego, np.reshape(poses, (-1, 3)), ids, lights, np.full_like(lights, row))
+def sensor_for(planner: Any, sensor: Sensor | None) -> Sensor | None:
+    """The given sensor or the default one, if the planner has the input "cameras"."""
+    if "cameras" in planner.inputs:
+        return default_sensor() if sensor is None else sensor
+    if sensor is not None:
+        raise InputError("there is nothing to render: the planner's inputs do not include 'cameras'")
+    return None
+
+
+def cameras_of(planner: Any) -> Cameras:
+    """What a planner of either kind asks for."""
+    if not isinstance(planner.cameras, Cameras):
+        raise InputError(f"a planner's `cameras` is an odyssey_jax.Cameras, not {planner.cameras!r}")
+    return planner.cameras

@@ -50,6 +50,11 @@ def check_inputs(inputs: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(inputs)))
 
 
+def without_cameras(inputs: tuple[str, ...]) -> tuple[str, ...]:
+    """The checked inputs that `observe` computes."""
+    return tuple(name for name in check_inputs(inputs) if name != "cameras")
+
+
 def _route(world: World, state: State) -> dict[str, Array]:
     rows, valid = guidance.route_ahead(world.route, state.guidance.route_arc, state.ego)
     return {"route": rows, "route_mask": valid}
@@ -62,6 +67,12 @@ def _log(world: World, state: State) -> dict[str, Array]:
     return {"log": jnp.column_stack([poses, world.log.speed[rows]]), "log_mask": rows == wanted}
 
 
+def _cameras(world: World, state: State) -> dict[str, Array]:
+    raise InputError(
+        "only evaluate can give the input 'cameras': images are rendered tick by tick, outside JAX"
+    )
+
+
 INPUTS: dict[str, Callable[[World, State], dict[str, Array]]] = {
     "route": _route,
     "actors": surroundings.actors,
@@ -69,4 +80,5 @@ INPUTS: dict[str, Callable[[World, State], dict[str, Array]]] = {
     "signals": surroundings.signals,
     "route_lanes": surroundings.route_lanes,
     "log": _log,
+    "cameras": _cameras,
 }

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from jax import ShapeDtypeStruct
+
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import DT
 
@@ -55,3 +58,14 @@ class Cameras:
     def history_ticks(self) -> tuple[int, ...]:
         """`history_s` in ticks."""
         return tuple(round(ago / DT) for ago in self.history_s)
+
+    def shapes(self) -> dict[str, ShapeDtypeStruct | None]:
+        """The fields that these cameras fill in an Observation."""
+        count, times = len(self.names), len(self.history_s)
+        images = count, self.height, self.width, 3
+        return {
+            "images": ShapeDtypeStruct(images, np.uint8),
+            "past_images": ShapeDtypeStruct((times, *images), np.uint8) if times else None,
+            "intrinsics": ShapeDtypeStruct((count, 3, 3), np.float32),
+            "camera_to_ego": ShapeDtypeStruct((count, 4, 4), np.float32),
+        }

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, Int8, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Int8, PRNGKeyArray, UInt8
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules
 from odyssey_jax.world.bodies import Actors, Ego
+from odyssey_jax.world.cameras import Cameras
 from odyssey_jax.world.tables import World
 
 Plan = Float[Array, "poses 3"]
@@ -50,6 +51,11 @@ class Observation(struct.PyTreeNode):
     # Input "log": x, y, heading and speed of the recorded ego, from 2 s ago to 4 s ahead.
     log: Float[Array, "61 4"] | None = None
     log_mask: Bool[Array, "61"] | None = None
+    # Input "cameras": RGB images now and at each of `history_s`, as the planner's `cameras` asks for them.
+    images: UInt8[Array, "cameras height width 3"] | None = None
+    past_images: UInt8[Array, "times cameras height width 3"] | None = None
+    intrinsics: Float[Array, "cameras 3 3"] | None = None
+    camera_to_ego: Float[Array, "cameras 4 4"] | None = None  # from x right, y down and z ahead
 
 
 class Planner(struct.PyTreeNode):
@@ -68,6 +74,7 @@ class Planner(struct.PyTreeNode):
 
     plan_dt: ClassVar[float] = 0.5  # s between the poses of a plan
     inputs: ClassVar[tuple[str, ...]] = ("route",)
+    cameras: ClassVar[Cameras] = Cameras()  # read only if "cameras" is among the inputs
 
     def init(self, key: PRNGKeyArray) -> Any:
         """The memory at tick 0: any pytree of arrays."""

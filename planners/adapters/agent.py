@@ -13,9 +13,22 @@ from odyssey_jax.loops import take
 from odyssey_jax.runner.host_planner import ABORTED, Batch, HostPlanner, Truth
 from odyssey_jax.runner.records import Failure
 from odyssey_jax.scene.types import Scene
+from odyssey_jax.world.cameras import Cameras
 from planners.adapters.config import fingerprint, read_config
 from planners.adapters.process import Process
 from planners.adapters.worker import Message
+
+HISTORY_S = 1.5, 1.0, 0.5, 0.0  # how long ago each of NAVSIM's four frames is
+_NAVSIM_FIELDS = (
+    "history",
+    "command",
+    "route",
+    "route_mask",
+    "images",
+    "past_images",
+    "intrinsics",
+    "camera_to_ego",
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,14 @@ class Agent(HostPlanner):
             self._privileged = ("actors", "lanes", "route_lanes", "signals")
         self._ended: list[str] = []  # episodes that the worker may forget
         self._start()
+        if self._wanted:
+            ages = {HISTORY_S[time] for times in self._wanted.values() for time in times} - {0}
+            self.inputs += ("cameras",)
+            self.cameras = Cameras(
+                names=tuple(self._wanted),
+                scale=self._config["camera_scale"],
+                history_s=tuple(sorted(ages, reverse=True)),
+            )
 
     def settings(self) -> dict[str, Any]:
         return fingerprint(self._config, self._folder) | {"source": self._source}
@@ -56,8 +77,10 @@ class Agent(HostPlanner):
                 self._start()
             request = {"seed": int(batch.seed[row]), "tick": int(obs.tick[row])}
             if truth is None:
-                names = ("history", "command", *(("route", "route_mask") if self.inputs else ()))
-                answer = self._ask(request | {name: getattr(obs, name)[row] for name in names})
+                given = {
+                    name: values for name in _NAVSIM_FIELDS if (values := getattr(obs, name)) is not None
+                }
+                answer = self._ask(request | {name: values[row] for name, values in given.items()})
             else:
                 answer = self._ask_nuplan(request, memory, row, batch, take(truth, row))
             if isinstance(answer, Failure):
@@ -90,7 +113,7 @@ class Agent(HostPlanner):
             raise InputError(
                 f"{self._file}: the planner did not start: {answer.reason}\n{answer.traceback}".strip()
             )
-        self._source = answer["source"]
+        self._source, self._wanted = answer["source"], answer["cameras"]
 
     def _ask(self, request: Message, limit: str = "timeout_s") -> Message | Failure:
         answer = self._process.ask(request, self._config[limit])

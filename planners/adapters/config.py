@@ -15,6 +15,7 @@ import yaml
 from odyssey_jax.episode.tick import check_plan
 from odyssey_jax.errors import InputError
 from odyssey_jax.scene.file import check_file
+from odyssey_jax.world.cameras import CAMERA_NAMES, Cameras
 
 MAX_BYTES = 2**20
 MAX_VALUES = 10_000  # once aliases are written out
@@ -28,11 +29,11 @@ DEFAULTS: dict[str, Any] = {
     "plan_poses": 8,
 }
 DEFAULTS_OF: dict[str, dict[str, Any]] = {
-    "navsim": {"route": "", "device": ""},
+    "navsim": {"route": "", "device": "", "cameras": [], "camera_scale": 1.0},
     "nuplan": {"maps": "", "map_version": "nuplan-maps-v1.0"},
 }
 _OF_THE_MACHINE = ("python", "path", "timeout_s", "start_timeout_s", "maps")  # these may differ among shards
-_TYPES = {str: "text", list: "a list of folders", float: "a positive number", int: "a positive whole number"}
+_TYPES = {str: "text", list: "a list", float: "a positive number", int: "a positive whole number"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -115,6 +116,7 @@ def _checked(given: Any) -> dict[str, Any]:
             raise InputError(f"`{key}` must be {_TYPES[type(default)]}, not {json.dumps(value)}")
     if config.get("route", "") not in ("", "features", "targets"):
         raise InputError(f"`route` is features or targets, not {config['route']!r}")
+    Cameras(names=tuple(map(str, config.get("cameras") or CAMERA_NAMES)), scale=config.get("camera_scale", 1))
     check_plan(np.zeros((config["plan_poses"], 3)), config["plan_dt"])
     return config | {"interface": interface}
 

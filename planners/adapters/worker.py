@@ -29,6 +29,7 @@ Message = dict[str, Any]
 TICK_US = 100_000
 START_US = 10_000_000  # the time of tick 0; nuPlan's times cannot be negative, and its history lies before
 HISTORY_TICKS = 21  # 2 s and the present
+FRAMES = 4  # of NAVSIM's history, oldest first
 CAMERAS = ("cam_f0", "cam_l0", "cam_l1", "cam_l2", "cam_r0", "cam_r1", "cam_r2", "cam_b0")
 # nuPlan's names for the simulator's `ActorKind` and `Light`, in their order.
 KINDS = ("VEHICLE", "PEDESTRIAN", "BICYCLE", "TRAFFIC_CONE", "BARRIER", "CZONE_SIGN", "GENERIC_OBJECT")
@@ -102,9 +103,17 @@ class Navsim:
         self.config, self.agent = config, build(config["navsim"])
         if self.agent.requires_scene:
             raise Unusable("the agent requires NAVSIM's Scene, with its future, which a closed loop lacks")
-        sensors = self.agent.get_sensor_config()
-        if wanted := [name for name in (*CAMERAS, "lidar_pc") if getattr(sensors, name)]:
-            raise Unusable(f"the agent reads {', '.join(wanted)}, and this run has no sensors")
+        sensors, named = self.agent.get_sensor_config(), config["cameras"]
+        if sensors.lidar_pc and not named:
+            raise Unusable(
+                "the agent declares lidar_pc, which is never rendered; if it needs only images, list its `cameras`"
+            )
+        declared = {name.upper(): getattr(sensors, name) for name in CAMERAS}
+        # The frames in which each camera has an image.
+        self.cameras = {
+            name: [*range(FRAMES)] if declared[name] is True else [*(declared[name] or [FRAMES - 1])]
+            for name in named or filter(declared.get, declared)
+        }
         self.agent.initialize()
         self.agent.eval()
         if config["device"]:
@@ -113,7 +122,7 @@ class Navsim:
         self.has_own_way = type(self.agent).compute_trajectory is not usual
 
     def plan(self, request: Message) -> np.ndarray:
-        from navsim.common.dataclasses import AgentInput, Camera, Cameras, EgoStatus, Lidar
+        from navsim.common.dataclasses import AgentInput, EgoStatus, Lidar
 
         statuses = [
             EgoStatus(
@@ -126,7 +135,7 @@ class Navsim:
         ]
         agent_input = AgentInput(
             ego_statuses=statuses,
-            cameras=[Cameras(**{name: Camera() for name in CAMERAS}) for _ in statuses],
+            cameras=[self._cameras(request, frame) for frame in range(FRAMES)],
             lidars=[Lidar() for _ in statuses],
         )
         if self.config["route"] or not self.has_own_way:
@@ -135,6 +144,24 @@ class Navsim:
         if abs((step := trajectory.trajectory_sampling.interval_length) - self.config["plan_dt"]) > 1e-6:
             raise Unusable(f"the agent's poses are {step} s apart: write `plan_dt: {step}`")
         return trajectory.poses
+
+    def _cameras(self, request: Message, frame: int) -> Any:
+        """Those that were not declared stay empty. NAVSIM's lidar frame is the rear axle's."""
+        from navsim.common.dataclasses import Camera, Cameras
+
+        past = sorted({one for frames in self.cameras.values() for one in frames} - {FRAMES - 1})
+        cameras = {name: Camera() for name in CAMERAS}
+        for index, (name, frames) in enumerate(self.cameras.items()):
+            if frame in frames:
+                images = request["past_images"][past.index(frame)] if frame in past else request["images"]
+                cameras[name.lower()] = Camera(
+                    image=images[index],
+                    sensor2lidar_rotation=request["camera_to_ego"][index, :3, :3],
+                    sensor2lidar_translation=request["camera_to_ego"][index, :3, 3],
+                    intrinsics=request["intrinsics"][index],
+                    distortion=np.zeros(5, np.float32),
+                )
+        return Cameras(**cameras)
 
     def _forward(self, agent_input: Any, request: Message) -> np.ndarray:
         import torch
@@ -328,7 +355,10 @@ def serve(channel: socket.socket) -> None:
         source = Path(inspect.getfile(locate(target))).read_bytes()
     except Exception as error:
         return send(channel, failure(error))
-    send(channel, {"source": hashlib.sha256(source).hexdigest()[:16]})
+    send(
+        channel,
+        {"source": hashlib.sha256(source).hexdigest()[:16], "cameras": getattr(planner, "cameras", {})},
+    )
     while True:
         request = receive(channel)
         try:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import uuid
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from odyssey_jax.errors import InputError
+from odyssey_jax.runner.files import replacing
 from odyssey_jax.scene.file import check_file
 from render_bridge.gaussians import Gaussians
 from render_bridge.ground import Surface
@@ -46,13 +46,8 @@ def save_gaussians(gaussians: GaussianScene, path: Path | str) -> None:
     """Write a scene. The file appears whole or not at all."""
     arrays: dict[str, Any] = {}
     header = json.dumps({"format_version": FORMAT_VERSION, "scene": _described(gaussians, arrays)})
-    draft = Path(path).with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("xb") as stream:
-            np.savez(stream, allow_pickle=False, header=np.frombuffer(header.encode(), np.uint8), **arrays)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(Path(path)) as file:
+        np.savez(file, allow_pickle=False, header=np.frombuffer(header.encode(), np.uint8), **arrays)
 
 
 def read_archive(path: Path) -> GaussianScene:
@@ -60,7 +55,7 @@ def read_archive(path: Path) -> GaussianScene:
     try:
         check_file(path, max_bytes=MAX_BYTES)
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
-            if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES:  # type: ignore[union-attr]
+            if sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) > MAX_BYTES:
                 raise InputError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
             header = json.loads(arrays["header"].tobytes())
             if header["format_version"] > FORMAT_VERSION:

@@ -1,0 +1,78 @@
+"""`odyssey render`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from odyssey_jax.errors import InputError
+
+Flag = Annotated[bool, tyro.conf.FlagCreatePairsOff]
+
+
+def run(
+    scene: tyro.conf.Positional[Path],
+    *,
+    out: Path | None = None,
+    cameras: str = "CAM_F0",
+    scale: float = 0.5,
+    ticks: Annotated[str, tyro.conf.arg(metavar="START:STOP:STEP")] = ":",
+    results: Path | None = None,
+    traffic: str = "nr",
+    gaussians: Path | None = None,
+    fixer: str = "auto",
+    benchmark: Flag = False,
+) -> int:
+    """Render the cameras of a scene's log, or of a recorded episode.
+
+    Args:
+        scene: A scene file.
+        out: A file that ends in .mp4, or a folder for PNG images.
+        cameras: Names separated by commas, such as CAM_L0,CAM_F0,CAM_R0. A video has them side by side.
+        scale: Of 1920 x 1080.
+        ticks: One tick, or a range of them such as 100:200 or ::10.
+        results: A folder that `odyssey eval` wrote. Its episode in this scene is shown instead of the log.
+        traffic: The traffic mode of that episode.
+        gaussians: The scene's reconstruction, or the folder that has it. The default is schematic.
+        fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        benchmark: Print the time that an image takes.
+    """
+    if out is None and not benchmark:
+        raise InputError("give --out, --benchmark or both")
+    import render_bridge
+
+    sensor = render_bridge.SplatSensor(gaussians=gaussians, fixer=fixer)
+
+    from odyssey_jax.scene.file import load_scene
+    from odyssey_jax.world.cameras import Cameras
+    from render_bridge import footage
+
+    chosen = Cameras(names=tuple(name.strip().upper() for name in cameras.split(",")), scale=scale)
+    frames = footage.frames_of(load_scene(scene), sensor, _slice(ticks), results, traffic)
+    about = sensor.settings()
+    what = f"{chosen.width}x{chosen.height}, {about['name']}, Fixer {about['fixer']}, on {about['device']}"
+    if out is not None:
+        (footage.write_video if out.suffix.lower() == ".mp4" else footage.write_images)(
+            sensor, frames, chosen, out
+        )
+        print(f"Wrote {len(frames)} tick{'' if len(frames) == 1 else 's'} to {out}: {what}")
+    if benchmark:
+        print(f"{1000 * footage.seconds_per_image(sensor, frames, chosen):.1f} ms an image: {what}")
+    return 0
+
+
+def _slice(text: str) -> slice:
+    """
+    >>> _slice("7"), _slice("::10")
+    (slice(7, 8, None), slice(None, None, 10))
+    """
+    parts = text.split(":")
+    numbers = [int(part) if part.isdecimal() else None for part in parts]
+    if (
+        len(parts) > 3
+        or not text
+        or numbers[2:] == [0]
+        or not all(part.isdecimal() for part in parts if part)
+    ):
+        raise InputError(f"--ticks is a tick, START:STOP or START:STOP:STEP, not {text!r}")
+    return slice(*numbers) if len(parts) > 1 else slice(int(text), int(text) + 1)
