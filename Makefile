@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: gpu-check install demo test lint
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+gpu-check:
+	$(BIN)/python -m render_bridge.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

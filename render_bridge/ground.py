@@ -1,4 +1,4 @@
-"""Height and tilt, which the planar world lacks: the ego's from the reconstructed drive, actors' from the road."""
+"""Height and tilt, which the planar world lacks. The ego takes them from the drive, actors from the road."""
 
 import functools
 from dataclasses import dataclass

@@ -100,15 +100,7 @@ class SplatSensor:
         """Read or make a scene's Gaussians. Scenes that differ only in name share them."""
         file = self._source and find_file(self._source, scene.name)
         key = file, scene_hash(dataclasses.replace(scene, name=""))
-
-        def load() -> Stage:
-            gaussians = synthetic_gaussians(scene) if file is None else load_gaussians(file, scene)
-            try:
-                return Stage(gaussians, scene)
-            except InputError as error:
-                raise InputError(f"{file}: {error}") from None
-
-        self._shelf.open(key, load)
+        self._shelf.open(key, lambda: self._stage(scene, file))
         return key
 
     def close(self, scene: Hashable) -> None:
@@ -142,6 +134,13 @@ class SplatSensor:
                 f"the GPU has no room for these cameras: lower the width. {dlpack.ADVICE}"
             ) from error
         return Images(images, *(torch.from_numpy(values).to(self.device) for values in (intrinsics, mounts)))
+
+    def _stage(self, scene: Scene, file: Path | None) -> Stage:
+        gaussians = synthetic_gaussians(scene) if file is None else load_gaussians(file, scene)
+        try:
+            return Stage(gaussians, scene)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
 
     def _finished(
         self, images: UInt8[Tensor, "views height width 3"]

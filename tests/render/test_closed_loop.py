@@ -3,6 +3,7 @@ import itertools
 from collections import defaultdict
 
 import av
+import jax
 import numpy as np
 import pytest
 import torch
@@ -179,7 +180,7 @@ def test_a_scene_without_its_gaussians_fails_alone(scene, tmp_path):
 
 def test_cameras_need_evaluate_and_a_sensor_needs_cameras(scene):
     with pytest.raises(oj.InputError, match="only evaluate"):
-        oj.rollout(LaneKeeper(), oj.prepare(scene), oj.Rules.official())
+        jax.eval_shape(lambda world: oj.rollout(LaneKeeper(), world, oj.Rules.official()), oj.prepare(scene))
     with pytest.raises(oj.InputError, match="nothing to render"):
         oj.evaluate("log", scene, sensor=SplatSensor())
 

@@ -1,0 +1,169 @@
+"""`make gpu-check`: compare what runs on a GPU with the CPU, and time it. It needs no network."""
+
+import dataclasses
+import functools
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from odyssey_jax.api import evaluate
+from odyssey_jax.errors import InputError
+from odyssey_jax.runner.frames import logged_frames
+from odyssey_jax.runner.host_planner import Batch, HostPlanner
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.sources.procedural import procedural_scene
+from odyssey_jax.world.cameras import Cameras
+from render_bridge import dlpack
+from render_bridge.fixer import Fixer
+from render_bridge.fixer import gpu_check as fixer_check
+from render_bridge.fixer.architecture import PUBLISHED
+from render_bridge.fixer.network import random_weights
+from render_bridge.footage import seconds_per_image
+from render_bridge.gaussians import Gaussians, multiply
+from render_bridge.sensor import SplatSensor
+from render_bridge.stage import Stage
+from render_bridge.synthetic import synthetic_gaussians
+
+CAMERAS = Cameras(names=("CAM_L0", "CAM_F0", "CAM_R0"))
+FULL_GAUSSIANS = 15_000_000  # a large published scene
+# Where two Gaussians are equally deep to within rounding, the devices may blend them in different orders.
+MOST_OFF_SHARE = 1e-3  # of the values, by more than 1/255
+HANDOVERS = 20
+
+
+class DenseSensor(SplatSensor):
+    """Stands in for a reconstruction: schematic scenery, split into many small Gaussians of degree 3."""
+
+    def __init__(self, count: int, **options: Any) -> None:
+        super().__init__(**options)
+        self._count = count
+
+    def _stage(self, scene: Scene, file: Path | None) -> Stage:
+        return _dense_stage(scene, self._count)
+
+
+class _Counter(HostPlanner):
+    """Drives straight on, and notes when it was shown images and where they were."""
+
+    inputs = ("cameras",)
+    cameras = Cameras(scale=0.1)
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.seen_on_gpu = True
+
+    def plan(self, memory: None, batch: Batch) -> tuple[None, torch.Tensor]:
+        assert batch.obs.images is not None
+        images = dlpack.to_torch(batch.obs.images)
+        self.seen_on_gpu &= images.is_cuda and bool(images[0].any())
+        self.times.append(time.perf_counter())
+        ahead = (
+            3.0 * torch.arange(1, 9, device=images.device)[:, None] * torch.eye(3, device=images.device)[0]
+        )
+        return memory, ahead.repeat(len(images), 1, 1)
+
+
+def images_agree(scene: Scene, device: str = "cuda") -> bool:
+    """The whole sensor on both devices, at 1080p."""
+    images = []
+    for sensor in DenseSensor(1_000_000, device="cpu"), DenseSensor(1_000_000, device=device):
+        frames = list(logged_frames(scene, sensor.open(scene)))[:: scene.rows // 3]
+        images.append(sensor.render(frames, CAMERAS).images.cpu().short())
+    off = (images[0] - images[1]).abs()
+    share = float((off > 1).sum() / off.numel())
+    return _report(
+        share <= MOST_OFF_SHARE,
+        "images",
+        f"{share:.1e} of values differ by over 1/255, at most by {off.max()}",
+    )
+
+
+def handover_works() -> bool:
+    """Both sides share an address, and each waits for work that the other has only queued."""
+    size, shared, ordered = 4096, True, True
+    slow = jax.jit(
+        lambda value: jax.lax.fori_loop(0, 20, lambda _, x: x @ jnp.eye(size), jnp.full((size, size), value))
+    )
+    for value in np.arange(1.0, HANDOVERS + 1, dtype=np.float32):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor, identity = torch.full((size, size), value, device="cuda"), torch.eye(size, device="cuda")
+            for _ in range(10):
+                tensor = tensor @ identity
+            array = dlpack.to_jax(tensor)
+            ordered &= bool(jnp.all(array == value))
+            back = dlpack.to_torch(made := slow(value))
+            ordered &= bool((back == value).all())
+        shared &= (array.unsafe_buffer_pointer(), made.unsafe_buffer_pointer()) == (
+            tensor.data_ptr(),
+            back.data_ptr(),
+        )
+    return _report(
+        shared and ordered, "DLPack", f"memory is shared: {shared}; streams are in order: {ordered}"
+    )
+
+
+def loop_works(scene: Scene, width: int = 32) -> bool:
+    """A pool of episodes with small cameras, and a torch planner that is given them on the GPU."""
+    planner, copies = _Counter(), [dataclasses.replace(scene, name=str(index)) for index in range(width)]
+    results = evaluate(planner, copies, traffic="nr", width=width, sensor=SplatSensor())
+    tick_ms = 1000 * np.median(np.diff(planner.times))
+    complete = bool((results.runs["status"] == "complete").all())
+    return _report(
+        complete and planner.seen_on_gpu, "loop", f"{tick_ms:.1f} ms a tick of {width} episodes at 192x108"
+    )
+
+
+def print_speed(scene: Scene, fixer: Fixer) -> None:
+    """The time from a pose to finished images, with three cameras a tick."""
+    for title, sensor in {
+        "schematic": SplatSensor(),
+        f"{FULL_GAUSSIANS:,} Gaussians": DenseSensor(FULL_GAUSSIANS),
+        f"{FULL_GAUSSIANS:,} Gaussians and Fixer {fixer.label}": DenseSensor(FULL_GAUSSIANS, fixer=fixer),
+    }.items():
+        seconds = seconds_per_image(sensor, list(logged_frames(scene, sensor.open(scene))), CAMERAS)
+        print(f"  {1000 * seconds:.1f} ms a 1080p image: {title}", flush=True)
+
+
+def main() -> int:
+    """Exit code 0 if all agrees, 1 if something does not, and 2 if there is no GPU to check."""
+    try:
+        if SplatSensor().device.type != "cuda" or jax.default_backend() != "gpu":
+            raise InputError("both torch and JAX must see an NVIDIA GPU: pip install 'odyssey-jax[cuda]'")
+    except InputError as error:
+        print(f"gpu-check: {error}", file=sys.stderr)
+        return 2
+    print(
+        f"Cameras on {torch.cuda.get_device_name()}. gsplat compiles itself on first use, for some minutes."
+    )
+    scene = procedural_scene(0)
+    verdicts = [images_agree(scene), handover_works(), loop_works(procedural_scene(0, rows=100))]
+    print_speed(scene, Fixer.installed(device="cuda") or Fixer(random_weights(PUBLISHED), device="cuda"))
+    return 0 if all([*verdicts, fixer_check.check()]) else 1
+
+
+@functools.lru_cache(1)
+def _dense_stage(scene: Scene, count: int) -> Stage:
+    """Each new Gaussian is drawn from an old one, and has a fifth of its size."""
+    gaussians, random = synthetic_gaussians(scene), torch.Generator().manual_seed(0)
+    old = gaussians.scenery[torch.arange(count) % len(gaussians.scenery)]
+    offsets = torch.nn.functional.pad(old.scales * torch.randn(count, 3, generator=random), (1, 0))
+    offsets = multiply(multiply(old.quats, offsets), old.quats * torch.tensor([1, -1, -1, -1]))[:, 1:]
+    sheen = 0.02 * torch.randn(1024, 15, 3, generator=random)[torch.arange(count) % 1024]
+    opacities, harmonics = torch.rand(count, generator=random), torch.cat([old.harmonics, sheen], dim=1)
+    scenery = Gaussians(old.means + offsets, old.quats, old.scales / 5, opacities, harmonics)
+    return Stage(dataclasses.replace(gaussians, scenery=scenery, far_m=None), scene)
+
+
+def _report(passed: bool, title: str, finding: str) -> bool:
+    print(f"  {title:<9} {'ok' if passed else 'FAILED'}: {finding}", flush=True)
+    return passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
