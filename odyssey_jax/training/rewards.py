@@ -49,14 +49,13 @@ def step_and_reset(
     def restarted() -> State:
         return select(after.done, reset(world, rules, traffic=state.traffic, inputs=state.inputs), after)
 
-    return lax.cond(any_in_batch(after.done), restarted, lambda: after), Transition.between(
-        state, after, rules
-    )
+    following = lax.cond(any_in_batch(after.done), restarted, lambda: after)
+    return following, Transition.between(state, after, rules)
 
 
 def _running_score(state: State, rules: Rules) -> Float[Array, ""]:
     """As in RouteDS, arriving completes the route, and straying from it or failing forfeits everything."""
-    p_col, p_off, p_tl = tally.penalties(state.tally, rules)
+    p_col, p_off, p_tl = tally.penalties(state, rules)
     forfeited = (state.end == End.ROUTE_DEVIATION) | (state.end == End.MODEL_FAIL)
     progress = jnp.where(state.end == End.DESTINATION_ARRIVAL, 1.0, state.progress)
     return jnp.where(forfeited, 0.0, 100 * progress * p_col * p_off * p_tl)
