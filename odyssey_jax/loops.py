@@ -3,6 +3,7 @@
 These serve searches and discrete decisions, so no gradient passes through them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +13,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 T = TypeVar("T")
+
+# `compiler_options` for `jax.jit`. The second pass must go too, because it cannot compile a barrier.
+KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
+
+
+def stored(values: T) -> T:
+    """The same values, computed once.
+
+    XLA's CPU backend inlines whatever feeds a gather or a concatenation, and computes it again for each
+    element. This stops that, in programs compiled with `KEEP_BARRIERS`.
+    """
+    return lax.optimization_barrier(values)
 
 
 def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
@@ -96,3 +109,17 @@ def in_blocks(compute: Callable[[Any], T], inputs: Any, count: Int[Array, ""], *
         )
 
     return lax.fori_loop(0, -(-count // size), body, zeros)
+
+
+def scan_first(step: Callable[[Any, Any], tuple[Any, T]], carry: Any, inputs: Any, count: Int[Array, ""]) -> T:
+    """The outputs of `lax.scan` over the first `count` rows. Later rows come back as zeros."""
+    rows = len(jax.tree.leaves(inputs)[0])
+    shapes = jax.eval_shape(step, carry, take(inputs, 0))[1]
+    zeros = jax.tree.map(lambda row: jnp.zeros((rows, *row.shape), row.dtype), shapes)
+
+    def body(index: Array, state: tuple[Any, T]) -> tuple[Any, T]:
+        carry, found = step(state[0], take(inputs, index))
+        write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return lax.stop_gradient((carry, jax.tree.map(write, state[1], found)))
+
+    return lax.fori_loop(0, count, body, (carry, zeros))[1]

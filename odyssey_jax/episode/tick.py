@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.loops import select
+from odyssey_jax.loops import select, stored
 from odyssey_jax.metrics import matcher, tally
 from odyssey_jax.rules import DT, WARMUP_TICKS, Rules
 from odyssey_jax.sim import control, guidance, observation, sections, termination, vehicle
@@ -67,7 +67,7 @@ def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float
         world.log, state.tick, state.ego, jnp.where(failed | exhausted, 0.0, plan), plan_dt, rules
     )
     failed |= ~jnp.isfinite(ego.accel + ego.steer + ego.yaw_rate)
-    ego = select(failed, state.ego, ego)
+    ego = stored(select(failed, state.ego, ego))
 
     moved, now = advance_traffic(world, state, ego, rules)
     arrival, end = termination.judge(world, state.arrival, ego, tick, exhausted, rules.end)

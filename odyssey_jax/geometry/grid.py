@@ -14,6 +14,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from odyssey_jax.loops import stored
+
 CELL_M = 4.0
 TILE = 16  # cells to a side
 _ANCHOR = (0.4871, 0.5317)  # off the middle of the cell, so that no tidy map has an edge through it
@@ -35,7 +37,7 @@ class RegionGrid(struct.PyTreeNode):
         self, region: Int[Array, " points"], x: Float[Array, " points"], y: Float[Array, " points"]
     ) -> Bool[Array, " points"]:
         """Whether each point is inside its region."""
-        x, y = lax.stop_gradient((x - self.corner[0], y - self.corner[1]))
+        x, y = stored(lax.stop_gradient((x - self.corner[0], y - self.corner[1])))
         column = jnp.clip(jnp.floor(x / CELL_M), 0, self.tile_counts[0] * TILE - 1).astype(jnp.int32)
         row = jnp.clip(jnp.floor(y / CELL_M), 0, self.tile_counts[1] * TILE - 1).astype(jnp.int32)
         tile = self.directory[lax.div(column, TILE) * self.tile_counts[1] + lax.div(row, TILE)]
@@ -51,6 +53,7 @@ class RegionGrid(struct.PyTreeNode):
             crosses = straddles_way & straddles_edge & (index < (word >> 1)[:, None])
             return done + _EDGES_AT_ONCE, crossings + jnp.sum(crosses, axis=1, dtype=jnp.int32)
 
+        first, word, px, py = stored((first, word, px, py))
         most = jnp.max(word >> 1)
         return lax.while_loop(lambda carry: carry[0] < most, cross, (jnp.int32(0), word))[1] & 1 == 1
 

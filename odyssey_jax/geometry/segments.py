@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.frames import Values, norm
-from odyssey_jax.loops import first_true, last_true
+from odyssey_jax.loops import first_true, last_true, stored
 
 FAR = 1e6  # m; a segment filled with this value is padding, and never the nearest
 
@@ -69,12 +69,12 @@ def nearest(
     _, dx, dy = Segments(*lax.stop_gradient(table)).project(lax.stop_gradient(xy))
     square = dx * dx + dy * dy
     index = index_of_min(square if allowed is None else jnp.where(allowed, square, jnp.inf), latest=latest)
-    winner = Segments(*table[:, index])
+    winner = Segments(*table[:, stored(index)])
     along, dx, dy = winner.project(xy)
-    return Nearest(index, winner.arc + along, norm(dx, dy))
+    return stored(Nearest(index, winner.arc + along, norm(dx, dy)))
 
 
 def index_of_min(values: Float[Array, " n"], *, latest: bool = False) -> Int[Array, ""]:
     """`argmin` of values that are not negative, as two integer minima, which is faster on a CPU."""
-    bits = lax.optimization_barrier(lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32))
+    bits = stored(lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32))
     return (last_true if latest else first_true)(bits == jnp.min(bits))

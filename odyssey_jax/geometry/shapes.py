@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm, ratio
+from odyssey_jax.loops import stored
 
 PAGE = 16  # segments
 
@@ -37,6 +38,13 @@ class Page(NamedTuple):
         dx, dy = self.x1 - self.x0, self.y1 - self.y0
         length = norm(dx, dy)
         return ratio(dx, length, if_zero=1.0), ratio(dy, length), length
+
+    def feet(self, x: Array, y: Array) -> tuple[Array, Array]:
+        """How far along each segment its nearest point to (x, y) lies, and the square of the distance."""
+        cos, sin, length = self.axes()
+        dx, dy = x - self.x0, y - self.y0
+        along = jnp.clip(dx * cos + dy * sin, 0, length)
+        return along, (dx - along * cos) ** 2 + (dy - along * sin) ** 2
 
 
 class Foot(NamedTuple):
@@ -85,20 +93,19 @@ class Shapes(struct.PyTreeNode):
     def nearest(self, shape: Int[Array, ""], x: Points, y: Points) -> Foot:
         """Each point's nearest point on a line or an outline. The earliest segment wins a tie."""
 
-        def search(page: Page, best: Foot) -> Foot:
-            cos, sin, length = page.axes()
-            dx, dy = x[None] - page.x0, y[None] - page.y0
-            along = jnp.clip(dx * cos + dy * sin, 0, length)
-            square = jnp.where(length > 0, (dx - along * cos) ** 2 + (dy - along * sin) ** 2, jnp.inf)
-            index = jnp.argmin(square, axis=0)
-            found = Foot(*(_pick(values, index) for values in (square, page.arc + along, cos, sin)))
-            return Foot(
-                *(jnp.where(found.distance < best.distance, *pair) for pair in zip(found, best, strict=True))
-            )
+        def search(page: Page, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            least, winner, first = best
+            _, square = page.feet(x[None], y[None])
+            square = stored(jnp.where(page.axes()[2] > 0, square, jnp.inf))
+            found = jnp.min(square, axis=0)
+            index = jnp.min(jnp.where(square == found[None], jnp.arange(PAGE)[:, None], PAGE), axis=0)
+            return jnp.minimum(found, least), jnp.where(found < least, first + index, winner), first + PAGE
 
-        zeros = jnp.zeros_like(x)
-        best = self.fold(shape, search, Foot(zeros + jnp.inf, zeros, zeros, zeros))
-        return best._replace(distance=jnp.sqrt(best.distance))
+        first = self.pages[shape, 0] * PAGE
+        square, winner, _ = self.fold(shape, search, (jnp.full(x.shape, jnp.inf), jnp.full(x.shape, first), first))
+        segment = Page(*self.segments[winner // PAGE, :, winner % PAGE].T)
+        along, _ = segment.feet(*lax.stop_gradient((x, y)))
+        return Foot(jnp.sqrt(square), segment.arc + along, *segment.axes()[:2])
 
     def chord(self, shape: Int[Array, ""], start: Points, end: Points) -> tuple[Points, Points]:
         """The vector between two arc lengths of a line."""
@@ -124,10 +131,6 @@ def bounds_meet(a: Float[Array, "4 ..."], b: Float[Array, "4 ..."]) -> Bool[Arra
 def bounds_hold(outer: Float[Array, "4 ..."], inner: Float[Array, "4 ..."]) -> Bool[Array, "..."]:
     """Whether one bounding box lies within another."""
     return (outer[0] <= inner[0]) & (outer[1] <= inner[1]) & (inner[2] <= outer[2]) & (inner[3] <= outer[3])
-
-
-def _pick(values: Float[Array, "page _"], index: Int[Array, " points"]) -> Points:
-    return jnp.take_along_axis(jnp.broadcast_to(values, (PAGE, index.size)), index[None], axis=0)[0]
 
 
 class ShapesBuilder:

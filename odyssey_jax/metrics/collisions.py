@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, distance, separation
 from odyssey_jax.geometry.frames import into_axes, norm
-from odyssey_jax.loops import for_each, last_true, only_if, select, take
+from odyssey_jax.loops import for_each, last_true, only_if, select, stored, take
 from odyssey_jax.metrics.road import is_straddling
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, CollisionRules, PenaltyRules
 from odyssey_jax.scene.types import ActorKind
@@ -26,7 +26,7 @@ def no_contacts(rows: int) -> Contacts:
 def gaps(ego: Boxes, actors: Actors) -> Float[Array, " slots"]:
     """The `separation` from each road user [m], up to `CLEAR_M`. Cones and the like are never scored."""
     scored = actors.present & (actors.kind <= ActorKind.BICYCLE)
-    return jnp.where(scored, jnp.minimum(separation(ego, actors.box), CLEAR_M), CLEAR_M)
+    return stored(jnp.where(scored, jnp.minimum(separation(ego, actors.box), CLEAR_M), CLEAR_M))
 
 
 def classify(
@@ -58,36 +58,35 @@ def record(
     """The table and its number of rows after one more frame. Rows beyond the table are only counted."""
     ego, actors, gap, rules = lax.stop_gradient((ego, actors, gap, rules))
     body, row = ego.box, jnp.arange(len(contacts.actor))
+    ongoing, unbroken = contacts.last_tick == tick - 1, contacts.near_until == tick - 1
 
-    def visit(slot: Int[Array, ""], table: tuple[Contacts, Array]) -> tuple[Contacts, Array]:
+    def follow(slot: Int[Array, ""], seen: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        touched, near, begins = seen
+        same_actor, touching = contacts.actor == actors.id[slot], gap[slot] <= 0
+        in_doubt = ~touching & jnp.any(same_actor & unbroken)
+        close = only_if(in_doubt, lambda: distance(body, take(actors.box, slot)) < rules.break_m, touching)
+        is_new = touching & ~jnp.any(same_actor & ongoing) & (jnp.arange(len(gap)) == slot)
+        return touched | (same_actor & touching), near | (same_actor & close), begins | is_new
+
+    def begin(slot: Int[Array, ""], table: tuple[Contacts, Array]) -> tuple[Contacts, Array]:
         contacts, count = table
-        box, touching = take(actors.box, slot), gap[slot] <= 0
         same_actor = contacts.actor == actors.id[slot]
-        ongoing = same_actor & (contacts.last_tick == tick - 1)
-        unbroken = same_actor & (contacts.near_until == tick - 1)
-        still_near = unbroken & (distance(body, box) < rules.break_m)
-        contacts = contacts.replace(
-            last_tick=jnp.where(ongoing & touching, tick, contacts.last_tick),
-            near_until=jnp.where(still_near, tick, contacts.near_until),
-        )
-        begins = touching & ~jnp.any(ongoing)
+        kind = classify(body, ego.center_speed, take(actors.box, slot), actors.speed[slot], rules)
+        at_fault = (kind == ContactType.STOPPED_ACTOR) | (kind == ContactType.FRONT)
+        lateral = (kind == ContactType.LATERAL) & (slot < len(gap))  # a batch also visits finished rows
+        at_fault |= only_if(lateral, lambda: is_straddling(world, body), jnp.array(False))
+        charge = last_true(same_actor & contacts.charged)
+        again = ~jnp.any(same_actor & unbroken) & _is_far_from(take(contacts, charge), body, tick, rules)
+        who, verdict = (actors.id[slot], actors.kind[slot], kind), (at_fault, at_fault & ((charge < 0) | again))
+        new = Contacts(*who, tick, tick, tick, *verdict, body.x, body.y, -gap[slot])
+        return select(row == count, stored(new), contacts), count + 1
 
-        def begin() -> Contacts:
-            kind = classify(body, ego.center_speed, box, actors.speed[slot], rules)
-            lateral = begins & (kind == ContactType.LATERAL)
-            at_fault = (kind == ContactType.STOPPED_ACTOR) | (kind == ContactType.FRONT)
-            at_fault |= only_if(lateral, lambda: is_straddling(world, body), jnp.array(False))
-            charge = last_true(same_actor & contacts.charged)
-            again = ~jnp.any(unbroken) & _is_far_from(take(contacts, charge), body, tick, rules)
-            verdict = at_fault, at_fault & ((charge < 0) | again)
-            who = actors.id[slot], actors.kind[slot], kind
-            return select(
-                row == count, Contacts(*who, tick, tick, tick, *verdict, body.x, body.y, -gap[slot]), contacts
-            )
-
-        return only_if(begins, begin, contacts), count + begins
-
-    return for_each(gap < rules.break_m, visit, (contacts, count))
+    touched, near, begins = for_each(gap < rules.break_m, follow, (row < 0, row < 0, jnp.zeros(len(gap), bool)))
+    contacts = contacts.replace(
+        last_tick=jnp.where(ongoing & touched, tick, contacts.last_tick),
+        near_until=jnp.where(unbroken & near, tick, contacts.near_until),
+    )
+    return for_each(begins, begin, (contacts, count))
 
 
 def penalty(contacts: Contacts, rules: PenaltyRules) -> Float[Array, ""]:

@@ -8,14 +8,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import into_axes, norm, ratio, wrap
 from odyssey_jax.geometry.shapes import Shapes, bounds_hold, bounds_meet, bounds_of
-from odyssey_jax.loops import first_true, for_each, in_blocks, last_true, select, take
+from odyssey_jax.loops import first_true, for_each, in_blocks, last_true, only_if, select, take
 from odyssey_jax.rules import COARSE_STRIDE, WARMUP_TICKS
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.tables import RouteLanes, World
 
 NONE = -1  # the label of a frame that is in no route lane
 SNAP_M = 0.25
-ON_OUTLINE_M = 1e-4
 ALIGNED_COS = 0.5  # 60 degrees
 HALF_LINE_M = 25.0
 NEAR_LINE_M = 5.0
@@ -122,21 +121,27 @@ def _labels(shapes: Shapes, lanes: RouteLanes, drive: Drive) -> Int[Array, " fra
     x, y = drive.x, drive.y
     outlines = shapes.bounds[:, lanes.outline]
 
-    def visit(lane: Int[Array, ""], best: tuple) -> tuple:
-        held, within, beside = best
-        edge_m = shapes.nearest(lanes.outline[lane], x, y).distance
-        holds = shapes.contains(lanes.outline[lane], x, y) | (edge_m <= ON_OUTLINE_M)
-        foot = shapes.nearest(lanes.centerline[lane], x, y)
-        aligned = foot.cos * drive.cos + foot.sin * drive.sin >= ALIGNED_COS
-        touches = (edge_m <= SNAP_M) & bounds_hold(outlines[:, lane], jnp.stack([x, y, x, y]))
-        within = select(holds & aligned & (foot.distance < within[0]), (foot.distance, lane), within)
-        beside = select(touches & (edge_m < beside[0]), (edge_m, jnp.where(aligned, lane, NONE)), beside)
-        return held | holds, within, beside
-
-    nothing = jnp.full(x.shape, jnp.inf), jnp.full(x.shape, NONE, jnp.int32)
     near = (lanes.outline >= 0) & bounds_meet(outlines, bounds_of(x, y))
-    held, within, beside = for_each(near, visit, (jnp.zeros(x.shape, bool), nothing, nothing))
-    return jnp.where(held, within[1], beside[1])
+    nothing = jnp.full(x.shape, jnp.inf), jnp.full(x.shape, NONE, jnp.int32)
+
+    def label(lane: Int[Array, ""]) -> tuple[Array, Array]:
+        foot = shapes.nearest(lanes.centerline[lane], x, y)
+        return foot.distance, jnp.where(foot.cos * drive.cos + foot.sin * drive.sin >= ALIGNED_COS, lane, NONE)
+
+    def within(lane: Int[Array, ""], carry: tuple) -> tuple:
+        held, best = carry
+        holds = shapes.contains(lanes.outline[lane], x, y)
+        found = only_if(jnp.any(holds), lambda: label(lane), nothing)
+        return held | holds, select(holds & (found[1] != NONE) & (found[0] < best[0]), found, best)
+
+    def beside(lane: Int[Array, ""], best: tuple) -> tuple:
+        edge_m = shapes.nearest(lanes.outline[lane], x, y).distance
+        touches = (edge_m <= SNAP_M) & bounds_hold(outlines[:, lane], jnp.stack([x, y, x, y]))
+        return select(touches & (edge_m < best[0]), (edge_m, label(lane)[1]), best)
+
+    held, (_, inside) = for_each(near, within, (jnp.zeros(x.shape, bool), nothing))
+    boxed = jnp.any(bounds_hold(outlines[:, :, None], jnp.stack([x, y, x, y])[:, None]) & ~held[None], axis=1)
+    return jnp.where(held, inside, for_each(near & boxed, beside, nothing)[1])
 
 
 def _smoothed(label: Int[Array, " frames"], count: Int[Array, ""]) -> Int[Array, " frames"]:

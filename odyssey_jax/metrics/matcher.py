@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import Values, norm, ratio
 from odyssey_jax.geometry.shapes import bounds_meet, bounds_of
-from odyssey_jax.loops import for_each, in_blocks, select, take
+from odyssey_jax.loops import for_each, in_blocks, scan_first, select, stored, take
 from odyssey_jax.rules import MatcherRules
 from odyssey_jax.world.tables import Graph, World
 
@@ -117,7 +117,8 @@ def forward(world: World, path: Path, rules: MatcherRules) -> Lattice:
     move = jnp.where(missing[:, None, None, None], jnp.where(jnp.eye(STATES), 0, jnp.inf)[None, None], move)
     emission = jnp.where(missing[:, None, None], 0.0, found.cost)
     start = jnp.zeros(STATES), jnp.ones(STATES, bool)
-    origin, restart, cost, clean = lax.scan(advance, start, (emission, move, on_route, sample == 0))[1]
+    steps = emission, move, on_route, sample == 0
+    origin, restart, cost, clean = scan_first(advance, start, stored(steps), count)
     best = jnp.argmin(cost, axis=1)
     return Lattice(
         inner=inner,

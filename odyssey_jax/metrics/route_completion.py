@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import norm
 from odyssey_jax.geometry.segments import Segments
-from odyssey_jax.loops import first_true, last_true, only_if
+from odyssey_jax.loops import first_true, last_true, only_if, stored
 from odyssey_jax.metrics import matcher
 from odyssey_jax.metrics.matcher import SAMPLE_M, Lattice, Path
 from odyssey_jax.metrics.route_progress import progress
@@ -46,7 +46,7 @@ def completion(
     near_goal = path.arc[
         last_true(norm(x - world.route.goal[0], y - world.route.goal[1]) > rules.end.arrival_m) + 1
     ]
-    path = path.cut(jnp.where(arrived & (near_goal >= MIN_PATH_M), near_goal, path.arc[-1]))
+    path = stored(path.cut(jnp.where(arrived & (near_goal >= MIN_PATH_M), near_goal, path.arc[-1])))
     length = path.arc[-1]
     moved = length >= MIN_PATH_M
 

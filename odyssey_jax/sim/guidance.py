@@ -5,8 +5,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import into_axes, norm
-from odyssey_jax.geometry.segments import FAR, Segments, SegmentTable, index_of_min, nearest, window
-from odyssey_jax.loops import only_if
+from odyssey_jax.geometry.segments import FAR, Segments, SegmentTable, nearest, window
+from odyssey_jax.loops import only_if, stored
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.tables import Log, Route
 
@@ -45,18 +45,19 @@ def route_ahead(
     point = jnp.arange(ROUTE_POINTS)
     valid = (arc + (point + 1) <= route.length) & (point < ROUTE_POINTS - 1)
     arcs = jnp.minimum(arc + jnp.arange(ROUTE_POINTS + 1), route.length)
-    index = _segment_at(route, arcs)
-    segment = Segments(*(field[index] for field in route.line))
+    index = stored(_segment_at(route, arcs))
+    segment = stored(Segments(*(field[index] for field in route.line)))
     along = arcs - segment.arc
     x, y = into_axes(
         segment.x - ego.xy[0] + along * segment.cos,
         segment.y - ego.xy[1] + along * segment.sin,
-        jnp.cos(ego.heading),
-        jnp.sin(ego.heading),
+        ego.box.cos,
+        ego.box.sin,
     )
     heading = route.heading[0, index] + along * route.heading[1, index] - ego.heading
-    rows = jnp.stack([x[:-1], y[:-1], jnp.diff(x), jnp.diff(y), heading[:-1]], axis=1)
-    return jnp.where(valid[:, None], rows, 0.0), valid
+    x, y, heading = stored((x, y, heading))
+    columns = x[:-1], y[:-1], jnp.diff(x), jnp.diff(y), heading[:-1]
+    return jnp.stack([jnp.where(valid, column, 0.0) for column in columns]).T, valid
 
 
 def follow_log(log: Log, row: Int[Array, ""], ego: Ego, tick: Int[Array, ""]) -> Int[Array, ""]:
@@ -69,8 +70,10 @@ def follow_log(log: Log, row: Int[Array, ""], ego: Ego, tick: Int[Array, ""]) ->
     allowed = (log.arc >= log.arc[row] - 10) & (log.arc <= log.arc[row] + 30)
     square = jnp.where(allowed, (log.poses[0] - xy[0]) ** 2 + (log.poses[1] - xy[1]) ** 2, jnp.inf)
     near = square <= (jnp.sqrt(jnp.min(square)) + 0.05) ** 2
-    lag = jnp.abs(jnp.arange(len(square)) - jnp.minimum(tick, log.rows - 1))
-    return index_of_min(jnp.where(near, lag, FAR))
+    now = jnp.minimum(tick, log.rows - 1)
+    lead = jnp.arange(len(square)) - now
+    rank = jnp.min(jnp.where(near, jnp.abs(lead + 0.25), FAR))  # the quarter lets the earlier row win a tie
+    return now + jnp.round(jnp.where(rank % 1 < 0.5, rank, -rank) - 0.25).astype(jnp.int32)
 
 
 def _facing(table: SegmentTable, ego: Ego) -> Bool[Array, " _"]:
@@ -81,6 +84,6 @@ def _facing(table: SegmentTable, ego: Ego) -> Bool[Array, " _"]:
 
 
 def _segment_at(route: Route, arc: Float[Array, "*batch"]) -> Int[Array, "*batch"]:
-    index = route.segment_at[arc.astype(jnp.int32)]
+    index = stored(route.segment_at[arc.astype(jnp.int32)])
     starts = Segments(*route.line).arc
     return index + sum(starts[index + step] <= arc for step in range(1, VERTICES_PER_METRE + 1))

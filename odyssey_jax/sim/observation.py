@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.frames import scene_to_frame
+from odyssey_jax.loops import stored
 from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M, Rules
 from odyssey_jax.scene.types import Command
 from odyssey_jax.sim import guidance, surroundings, vehicle
@@ -40,7 +41,7 @@ def observe(world: World, state: State, rules: Rules) -> Observation:
 def history_row(ego: Ego) -> Float[Array, "7"]:
     """Pose, velocity and acceleration. The sideways velocity has the release's sign: the wrong one."""
     motion = [ego.speed, -REAR_AXLE_TO_CENTER_M * ego.yaw_rate, ego.accel, ego.speed * ego.yaw_rate]
-    return jnp.stack([*ego.xy, ego.heading, *motion])
+    return stored(jnp.stack([*ego.xy, ego.heading, *motion]))
 
 
 def check_inputs(inputs: tuple[str, ...]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, overlap_area, separation
 from odyssey_jax.geometry.frames import norm, ratio
-from odyssey_jax.loops import for_each, take
+from odyssey_jax.loops import for_each, stored, take
 from odyssey_jax.rules import DT, GateRules, Rules
 from odyssey_jax.world.bodies import Actors
 from odyssey_jax.world.interfaces import Moment
@@ -44,9 +44,9 @@ def play(reel: Reel, world: World, now: Moment, slots: int) -> tuple[Actors, Boo
     slot = jnp.arange(slots)
     lead = jnp.max(jnp.where(first_slot[:, None] <= slot[None], (first - first_slot)[:, None], 0), axis=0)
     present = slot < jnp.sum(count)
-    pose, word = reel.entries[jnp.where(present, slot + lead, 0)].T
+    pose, word = stored(tuple(reel.entries[stored(jnp.where(present, slot + stored(lead), 0))].T))
     track = word >> 4
-    *box, vx, vy = _logged_poses(world, pose, track)
+    *box, vx, vy = stored(tuple(_logged_poses(world, pose, track)))
     actors = Actors(track, word >> 1 & 7, Boxes(*box), vx, vy, present, overflow=jnp.sum(count) > slots)
     return actors, present & (word & 1 == 1)
 

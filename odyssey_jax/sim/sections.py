@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, Int8
 
 from odyssey_jax.geometry.segments import nearest
+from odyssey_jax.loops import stored
 from odyssey_jax.scene.types import Light
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.tables import Sections, World
@@ -21,6 +22,6 @@ def open_sections(
 def lights(world: World, section_age: Int[Array, " sections"]) -> Int8[Array, " signals"]:
     """Each signal's `Light`: UNKNOWN before its section opens, and after its clock has passed the log."""
     row = jnp.where(section_age >= 0, world.sections.opening_row + section_age, world.log.rows)
-    row = row[world.signals.section]
+    row = stored(stored(row)[world.signals.section])
     logged = world.signals.state[row, jnp.arange(len(row))]
-    return jnp.where(row < world.log.rows, logged, jnp.int8(Light.UNKNOWN))
+    return stored(jnp.where(row < world.log.rows, logged, jnp.int8(Light.UNKNOWN)))

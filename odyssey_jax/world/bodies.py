@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import Values, norm
+from odyssey_jax.loops import stored
 from odyssey_jax.rules import EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
 
 
@@ -40,7 +41,7 @@ class Ego(struct.PyTreeNode):
         """The body."""
         cos, sin = jnp.cos(self.heading), jnp.sin(self.heading)
         x, y = self.xy[..., 0] + REAR_AXLE_TO_CENTER_M * cos, self.xy[..., 1] + REAR_AXLE_TO_CENTER_M * sin
-        return Boxes(x, y, cos, sin, jnp.asarray(EGO_LENGTH_M), jnp.asarray(EGO_WIDTH_M))
+        return Boxes(*stored((x, y, cos, sin)), jnp.asarray(EGO_LENGTH_M), jnp.asarray(EGO_WIDTH_M))
 
     @property
     def center_speed(self) -> Values:

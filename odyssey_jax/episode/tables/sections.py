@@ -27,17 +27,17 @@ class Cut:
     def section_of(self, paths: list[polyline.Points]) -> Int[np.ndarray, " paths"]:
         """For each path, the section of the earliest point of the track that one of its points projects to.
 
-        Nearest vertices pick the points that can be the earliest, and only those are projected exactly.
+        Each point is projected on the two segments at its nearest vertex, since vertices are a tick apart.
         """
-        if len(self.boundary) == 1 or not paths:
+        if len(self.boundary) == 1:
             return np.zeros(len(paths), int)
-        tree, earliest = KDTree(self.track, leafsize=32), []
+        tree, arc, earliest = KDTree(self.track, leafsize=32), polyline.arc_lengths(self.track), []
         for path in map(polyline.without_repeats, paths):
-            vertex = tree.query(path)[1]
-            earliest.append(shapely.points(path[vertex == vertex.min()]))
-        line = shapely.LineString(self.track)
-        arc = [shapely.line_locate_point(line, points).min() for points in earliest]
-        return np.searchsorted(self.boundary, np.add(arc, 1e-9), side="right") - 1
+            nearest = tree.query(path)[1]
+            before = max(nearest.min() - 1, 0)
+            along, _ = polyline.project(self.track[before : before + 3], path[nearest == nearest.min()])
+            earliest.append(arc[before] + along.min())
+        return np.searchsorted(self.boundary, np.add(earliest, 1e-6), side="right") - 1
 
 
 def cut(scene: Scene, rules: SectionRules) -> Cut:
