@@ -37,9 +37,8 @@ def main(episodes: int = 500, scenes: Path | None = None, workers: int = 1) -> N
         plain = list(pending)
 
     ours, theirs = pd.DataFrame(core), pd.DataFrame(plain)
-    print(
-        f"{episodes} episodes on {jax.devices()[0].device_kind}: {theirs['term_reason'].value_counts().to_dict()}"
-    )
+    ends = theirs["term_reason"].value_counts().to_dict()
+    print(f"{episodes} episodes on {jax.devices()[0].device_kind}: {ends}")
     faults = {
         name: theirs[name] > 0 for name in ("collision_count", "tl_violation_count", "plc_late", "plc_fail")
     }
@@ -50,10 +49,8 @@ def main(episodes: int = 500, scenes: Path | None = None, workers: int = 1) -> N
     }
     print("episodes with", {name: int(flags.sum()) for name, flags in faults.items()})
     for name in ("steps", "RouteDS", "RC", "P_off", "Eff", "Comf"):
-        error = (ours[name] - theirs[name]).abs()
-        print(
-            f"{name:8} median error {error.median():.1e}, 99% {error.quantile(0.99):.1e}, largest {error.max():.1e}"
-        )
+        errors = (ours[name] - theirs[name]).abs().quantile([0.5, 0.99, 1])
+        print(f"{name:8} error at the median, at 99% and at most:", *(f"{error:.1e}" for error in errors))
     differing = {seed: names for seed in seeds if (names := differences(core[seed], plain[seed]))}
     print(f"{episodes - len(differing)} agree in every discrete outcome and within 0.1 RouteDS")
     for seed, names in differing.items():

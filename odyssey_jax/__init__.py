@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from odyssey_jax.scene.file import save_scene
     from odyssey_jax.scene.types import Scene
     from odyssey_jax.sim.observation import observe
+    from odyssey_jax.sources.gps import match_trace
     from odyssey_jax.training.rewards import Transition, reward, step_and_reset
     from odyssey_jax.world.cameras import Cameras
     from odyssey_jax.world.interfaces import Observation, Planner
@@ -44,6 +45,7 @@ _EXPORTS = {
     "sim.observation": ("observe",),
     "training.rewards": ("Transition", "reward", "step_and_reset"),
     "world.cameras": ("Cameras",),
+    "sources.gps": ("match_trace",),
     "world.interfaces": ("Observation", "Planner"),
     "world.state": ("End", "State", "Trace"),
     "world.tables": ("World",),

@@ -111,7 +111,9 @@ def in_blocks(compute: Callable[[Any], T], inputs: Any, count: Int[Array, ""], *
     return lax.fori_loop(0, -(-count // size), body, zeros)
 
 
-def scan_first(step: Callable[[Any, Any], tuple[Any, T]], carry: Any, inputs: Any, count: Int[Array, ""]) -> T:
+def scan_first(
+    step: Callable[[Any, Any], tuple[Any, T]], carry: Any, inputs: Any, count: Int[Array, ""]
+) -> T:
     """The outputs of `lax.scan` over the first `count` rows. Later rows come back as zeros."""
     rows = len(jax.tree.leaves(inputs)[0])
     shapes = jax.eval_shape(step, carry, take(inputs, 0))[1]

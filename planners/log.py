@@ -50,6 +50,9 @@ class LogFollower(Planner):
         course = jnp.interp(here, along, heading)
         curvature = steering(offset, course, (turns[1] - turns[0]) / (2 * chord), obs.speed)
 
+        # The controller takes a second to turn the wheel. Asking for as much again as is missing halves that.
+        curvature += curvature - obs.acceleration[1] / jnp.maximum(obs.speed, 0.5) ** 2
+
         speed = (along[_NOW + 2] - along[_NOW - 1]) / (3 * DT)
         accel = (along[_NOW + 8] - 2 * along[_NOW + 3] + along[_NOW - 2]) / (5 * DT) ** 2
         accel += self.position_gain_hz2 * (along[_NOW] - here) + self.speed_gain_hz * (speed - obs.speed)

@@ -7,7 +7,7 @@ import pytest
 import shapely
 from pytest import approx
 
-from odyssey_jax.runner.records import Record, failure
+from odyssey_jax.runner.records import Failure, Record, failed
 from odyssey_jax.runner.results import Results
 from odyssey_jax.scene.types import ActorKind, Area, AreaKind, Light, SDEdge, Signal
 from tests import reference
@@ -24,7 +24,12 @@ GRAPH = tuple(
     SDEdge(xy=np.array(xy, dtype=float), start=xy[0][0], end=xy[-1][0])
     for xy in ([(0, 0), (40, 0)], [(40, 0), (70, 0)], [(70, 0), (100, 0)], DETOUR)
 )
-FORK = scene(np.vstack([[(0, 0)] * 15, LOG]) + np.array([1.461, 0]), graph=GRAPH, edges=(0, 1, 2))
+FORK = scene(
+    np.vstack([[(0, 0)] * 15, LOG]) + np.array([1.461, 0]),
+    lanes=OPEN_ROAD.road.lanes,
+    graph=GRAPH,
+    edges=(0, 1, 2),
+)
 
 
 @pytest.fixture(params=[core_score, reference.score], ids=["core", "reference"])
@@ -123,6 +128,24 @@ def test_a_roadblock_is_charged_once(score):
     assert (row["P_TL"], row["red_lights"]) == (approx(0.7), [(16, "road")])
 
 
+@pytest.mark.parametrize(("from_x", "penalty"), [(1.75, 1), (5.25, 0.7)])
+def test_an_ego_is_judged_by_the_light_of_the_lane_that_it_comes_from(from_x, penalty):
+    approaches = [
+        lane(name, (x, -40), (x, 0), roadblock="before") for name, x in (("own", 1.75), ("next", 5.25))
+    ]
+    other = lane("d", (5.25, 0), (25, 20), is_connector=True, roadblock="other")
+    (red,) = SIGNALLED.signals
+    staged = replace(
+        SIGNALLED,
+        road=replace(SIGNALLED.road, lanes=(*SIGNALLED.road.lanes, *approaches, other)),
+        signals=(replace(red, state=np.full(len(LOG), Light.GREEN)), replace(red, connector="d")),
+        provenance={"source_signals": {"own": {}, "next": {"c": "d"}}},
+    )
+    rear = along((from_x, -20), (from_x, 12))
+    staged_run = episode(rear, heading=np.pi / 2, lights=[{"c": Light.GREEN, "d": Light.RED}] * len(rear))
+    assert core_score(staged, staged_run)["P_TL"] == approx(penalty)
+
+
 JUNCTION = scene(
     along((-60, 0), (20, 0), step=0.5),
     lanes=[
@@ -213,7 +236,7 @@ def test_the_sheet():
     records = [
         complete("a", 90, 1, 1, 1, 0),
         complete("b", 30, 3, 2, 1, 1),
-        failure("c", "nr", "model_fail", ""),
+        failed("c", "nr", Failure("model_fail", "")),
     ]
-    sheet = Results.of(records, {}).summary.iloc[0]
+    sheet = Results.of(records, {}, lambda key: None).summary.iloc[0]
     assert sheet[["RouteDS", "SDC", "PLCA", "PLCS", "final"]].tolist() == [40, 100, 50, 37.5, True]

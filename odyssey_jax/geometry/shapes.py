@@ -102,7 +102,9 @@ class Shapes(struct.PyTreeNode):
             return jnp.minimum(found, least), jnp.where(found < least, first + index, winner), first + PAGE
 
         first = self.pages[shape, 0] * PAGE
-        square, winner, _ = self.fold(shape, search, (jnp.full(x.shape, jnp.inf), jnp.full(x.shape, first), first))
+        square, winner, _ = self.fold(
+            shape, search, (jnp.full(x.shape, jnp.inf), jnp.full(x.shape, first), first)
+        )
         segment = Page(*self.segments[winner // PAGE, :, winner % PAGE].T)
         along, _ = segment.feet(*lax.stop_gradient((x, y)))
         return Foot(jnp.sqrt(square), segment.arc + along, *segment.axes()[:2])

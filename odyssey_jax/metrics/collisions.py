@@ -77,11 +77,16 @@ def record(
         at_fault |= only_if(lateral, lambda: is_straddling(world, body), jnp.array(False))
         charge = last_true(same_actor & contacts.charged)
         again = ~jnp.any(same_actor & unbroken) & _is_far_from(take(contacts, charge), body, tick, rules)
-        who, verdict = (actors.id[slot], actors.kind[slot], kind), (at_fault, at_fault & ((charge < 0) | again))
+        who, verdict = (
+            (actors.id[slot], actors.kind[slot], kind),
+            (at_fault, at_fault & ((charge < 0) | again)),
+        )
         new = Contacts(*who, tick, tick, tick, *verdict, body.x, body.y, -gap[slot])
         return select(row == count, stored(new), contacts), count + 1
 
-    touched, near, begins = for_each(gap < rules.break_m, follow, (row < 0, row < 0, jnp.zeros(len(gap), bool)))
+    touched, near, begins = for_each(
+        gap < rules.break_m, follow, (row < 0, row < 0, jnp.zeros(len(gap), bool))
+    )
     contacts = contacts.replace(
         last_tick=jnp.where(ongoing & touched, tick, contacts.last_tick),
         near_until=jnp.where(unbroken & near, tick, contacts.near_until),

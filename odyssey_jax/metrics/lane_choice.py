@@ -126,7 +126,9 @@ def _labels(shapes: Shapes, lanes: RouteLanes, drive: Drive) -> Int[Array, " fra
 
     def label(lane: Int[Array, ""]) -> tuple[Array, Array]:
         foot = shapes.nearest(lanes.centerline[lane], x, y)
-        return foot.distance, jnp.where(foot.cos * drive.cos + foot.sin * drive.sin >= ALIGNED_COS, lane, NONE)
+        return foot.distance, jnp.where(
+            foot.cos * drive.cos + foot.sin * drive.sin >= ALIGNED_COS, lane, NONE
+        )
 
     def within(lane: Int[Array, ""], carry: tuple) -> tuple:
         held, best = carry

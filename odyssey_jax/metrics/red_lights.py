@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Int8
 
-from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.shapes import bounds_hold, bounds_of
 from odyssey_jax.loops import for_each
+from odyssey_jax.metrics import source_signals
 from odyssey_jax.scene.types import Light
+from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.state import NEVER, RedLights
 from odyssey_jax.world.tables import World
 
@@ -17,22 +18,25 @@ SLACK_M = 5e-4
 
 def none_run(zones: int) -> RedLights:
     """The record of an episode that has not begun."""
-    return RedLights(jnp.zeros(zones, jnp.int32), jnp.full(zones, NEVER, jnp.int32), jnp.zeros(zones, bool))
+    return RedLights(
+        jnp.zeros(zones, jnp.int32), jnp.full(zones, NEVER, jnp.int32), jnp.zeros(zones, bool), jnp.int32(-1)
+    )
 
 
 def record(
     seen: RedLights,
     world: World,
     tick: Int[Array, ""],
-    ego: Boxes,
+    ego: Ego,
     lights: Int8[Array, " signals"],
     scored: Bool[Array, ""],
 ) -> RedLights:
     """The record after one more frame."""
-    zones = world.red_zones
+    zones, seen = world.red_zones, seen.replace(approach=source_signals.follow(world, seen.approach, ego))
+    lights = source_signals.seen_from(world, seen.approach, lights)
     red = jnp.all((zones.signals < 0) | (lights[zones.signals] == Light.RED), axis=0) & (zones.roadblock >= 0)
     seen = seen.replace(red_for=jnp.where(seen.spent, seen.red_for, jnp.where(red, seen.red_for + 1, 0)))
-    box = ego.replace(length=ego.length - 2 * SLACK_M, width=ego.width - 2 * SLACK_M)
+    box = ego.box.replace(length=ego.box.length - 2 * SLACK_M, width=ego.box.width - 2 * SLACK_M)
 
     def judge(zone: Int[Array, ""], seen: RedLights) -> RedLights:
         charged = ~seen.spent[zone] & world.shapes.covers(zones.shape[zone], box)

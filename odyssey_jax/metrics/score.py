@@ -14,6 +14,8 @@ from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.world.state import End, Trace
 from odyssey_jax.world.tables import World
 
+SCORED_TABLES = ("log", "route", "graph", "shapes", "route_lanes", "stop_lines")  # all that `score` reads
+
 
 class Evidence(struct.PyTreeNode):
     """What the table of events needs beside the Trace."""

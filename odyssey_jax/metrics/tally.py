@@ -46,7 +46,7 @@ def update(tally: Tally, world: World, now: Moment, actors: Actors, rules: Rules
         contacts=contacts,
         contact_count=count,
         clearance_m=jnp.min(gap),
-        red_lights=red_lights.record(tally.red_lights, world, now.tick, ego, now.lights, scored),
+        red_lights=red_lights.record(tally.red_lights, world, now.tick, now.ego, now.lights, scored),
         driven_m=tally.driven_m + moved,
         off_road_m=tally.off_road_m + jnp.where(off_road | tally.off_road, moved, 0.0),
         off_road=off_road,

@@ -18,7 +18,7 @@ from odyssey_jax.loops import take
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.host_planner import Batch, HostPlanner, Truth
-from odyssey_jax.runner.pool import Pool, Rows, _episode, _score
+from odyssey_jax.runner.pool import Pool, Rows
 from odyssey_jax.runner.records import Failure
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sim import sections
@@ -84,11 +84,7 @@ class HostPool(Pool[Ticket]):
         while (running := np.asarray(view.status)[0] > 0)[taken].all():
             rows, view = _tick(stand_in, rules, worlds, rows, self._plans(view, running))
             self._device = worlds, rows
-        for row in np.flatnonzero(taken & ~running):
-            ticket, self._tickets[row] = self._tickets[row], None
-            assert ticket is not None
-            trace, score = jax.device_get(_score(rules, *_episode(worlds, rows, row)))
-            yield ticket, trace, score
+        yield from self._finish(np.flatnonzero(taken & ~running))
 
     def _plans(self, view: _View, active: Mask) -> Plans:
         """Every row's plan. That of a row which failed is NaN, which ends its episode."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -11,14 +12,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from odyssey_jax.episode.rollout import CHUNK_TICKS, Loop, begin, drive, frame_of, trace_of, trace_ticks
-from odyssey_jax.loops import take
-from odyssey_jax.metrics.score import Score, score
+from odyssey_jax.loops import KEEP_BARRIERS, take
+from odyssey_jax.metrics.score import SCORED_TABLES, Score, score
 from odyssey_jax.rules import Rules
+from odyssey_jax.sim.replay import Replay
 from odyssey_jax.world.interfaces import Planner, Traffic
-from odyssey_jax.world.state import End, Frames, Trace
+from odyssey_jax.world.state import End, Frames, State, Trace
 from odyssey_jax.world.tables import World
 
 Ticket = TypeVar("Ticket")
+
+_COMPILER = ThreadPoolExecutor(max_workers=1)  # compiles the score while the caller compiles the tick
 
 
 class Rows(NamedTuple):
@@ -36,16 +40,24 @@ class Pool(Generic[Ticket]):
         self._setup = jax.device_put((planner, rules, traffic))
         self._tickets: list[Ticket | None] = [None] * width
         self._device: tuple[World, Rows] | None = None
+        # Scoring is made of short loops. A CPU runs them best one episode at a time, an accelerator in bulk.
+        self._group = 1 if jax.default_backend() == "cpu" else -(-width // 4)
+        self._scorer_compiled: Future | None = None
 
     def add(self, ticket: Ticket, world: World, key: PRNGKeyArray) -> Iterator[tuple[Ticket, Trace, Score]]:
         """Start an episode, stepping the others until there is room. Gives those that end meanwhile."""
         while None not in self._tickets:
             yield from self._advance()
+        if isinstance(self._setup[2], Replay):
+            world = world.replace(reactive=None)
         world = jax.device_put(world)
         loop = _begin(*self._setup, world, key)
+        if self._device is None:
+            self._device = _idle(world, loop, len(self._tickets))
+            idle = _episodes(*self._device, np.zeros(self._group, int))
+            self._scorer_compiled = _COMPILER.submit(_score, self._setup[1], *idle)
         row = self._tickets.index(None)
-        self._device = _put(self._device or _idle(world, loop, len(self._tickets)), row, world, loop)
-        self._tickets[row] = ticket
+        self._device, self._tickets[row] = _put(self._device, row, world, loop), ticket
 
     def drain(self) -> Iterator[tuple[Ticket, Trace, Score]]:
         """Step until every episode has ended."""
@@ -57,12 +69,23 @@ class Pool(Generic[Ticket]):
         (planner, rules, _), (worlds, rows) = self._setup, self._device
         rows, finished = _drive(planner, rules, worlds, rows)
         self._device = worlds, rows
-        ended = [row for row in np.flatnonzero(finished) if self._tickets[row] is not None]
-        outcomes = jax.device_get([_score(rules, *_episode(worlds, rows, row)) for row in ended])
-        for row, outcome in zip(ended, outcomes, strict=True):
-            ticket, self._tickets[row] = self._tickets[row], None
-            assert ticket is not None
-            yield ticket, *outcome
+        taken = np.array([ticket is not None for ticket in self._tickets])
+        ended = np.flatnonzero(taken & np.asarray(finished))
+        if len(ended) >= min(self._group, taken.sum()):
+            yield from self._finish(ended)
+
+    def _finish(self, ended: Int[np.ndarray, " rows"]) -> Iterator[tuple[Ticket, Trace, Score]]:
+        """Score these rows, and free them."""
+        assert self._device is not None and self._scorer_compiled is not None
+        self._scorer_compiled.result()
+        for group in np.split(ended, range(self._group, len(ended), self._group)):
+            episodes = _episodes(*self._device, np.resize(group, self._group))
+            leaves, structure = jax.tree.flatten(_score(self._setup[1], *episodes))
+            leaves = [np.asarray(leaf) for leaf in leaves]
+            for place, row in enumerate(group):
+                ticket, self._tickets[row] = self._tickets[row], None
+                assert ticket is not None
+                yield ticket, *structure.unflatten([leaf[place] for leaf in leaves])
 
 
 @jax.jit
@@ -76,9 +99,9 @@ def _idle(world: World, loop: Loop, width: int) -> tuple[World, Rows]:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)
 
     loop = loop._replace(state=loop.state.replace(end=jnp.int32(End.TIME_LIMIT)))
-    return repeated(
-        (world, Rows(loop, repeated(frame_of(loop.state), trace_ticks(world)), jnp.int32(0))), width
-    )
+    # Rows that wait to be scored write to one more chunk, past the end of their Trace.
+    frames = repeated(frame_of(loop.state), trace_ticks(world) + CHUNK_TICKS)
+    return repeated((world, Rows(loop, frames, jnp.int32(0))), width)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -92,31 +115,41 @@ def _put(device: tuple[World, Rows], row: int, world: World, loop: Loop) -> tupl
     return worlds, Rows(loops, rows.frames, recorded)
 
 
-@functools.partial(jax.jit, donate_argnums=3)
+@functools.partial(jax.jit, donate_argnums=3, compiler_options=KEEP_BARRIERS)
 def _drive(planner: Planner, rules: Rules, worlds: World, rows: Rows) -> tuple[Rows, Bool[Array, " width"]]:
     def one(world: World, row: Rows) -> tuple[Rows, Bool[Array, ""]]:
         loop, (chunk, _) = drive(planner, world, rules, row.loop)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=row.recorded, axis=0)
-        recorded = row.recorded + CHUNK_TICKS
-        return Rows(loop, jax.tree.map(write, row.frames, chunk), recorded), loop.state.done & (
-            loop.state.tick < recorded
-        )
+        recorded = jnp.minimum(row.recorded + CHUNK_TICKS, trace_ticks(world))
+        finished = loop.state.done & (loop.state.tick < recorded)
+        return Rows(loop, jax.tree.map(write, row.frames, chunk), recorded), finished
 
     return jax.vmap(one)(worlds, rows)
 
 
 @jax.jit
-def _episode(worlds: World, rows: Rows, row: int) -> tuple[World, Trace]:
-    """One row, without the logged boxes, which scoring does not read, or an earlier episode's frames."""
-    world, state, frames = take(
-        (worlds.replace(poses=None, replay=None, reactive=None), rows.loop.state, rows.frames), row
+def _episodes(worlds: World, rows: Rows, group: Int[Array, " group"]) -> tuple[World, Trace]:
+    """Some rows, without the tables that scoring does not read, or an earlier episode's ego."""
+
+    def trace(state: State, frames: Frames) -> Trace:
+        ticks = trace_ticks(worlds)
+        ego = frames.ego[jnp.minimum(jnp.arange(ticks), state.tick)]
+        return trace_of(state, take(frames, slice(ticks)).replace(ego=ego))
+
+    unread = dict.fromkeys(vars(worlds).keys() - {*SCORED_TABLES, "size", "prepared_with"})
+    return take(worlds.replace(**unread), group), jax.vmap(trace)(
+        *take((rows.loop.state, rows.frames), group)
     )
-    return world, trace_of(state, take(frames, jnp.minimum(jnp.arange(trace_ticks(world)), state.tick)))
 
 
 @jax.jit
-def _score(rules: Rules, world: World, trace: Trace) -> tuple[Trace, Score]:
-    return trace.replace(frames=trace.frames.replace(vehicles=None)), score(world, trace, rules)
+def _score(rules: Rules, worlds: World, traces: Trace) -> tuple[Trace, Score]:
+    one = functools.partial(score, rules=rules)
+    if len(traces.steps) == 1:  # under `vmap`, every loop would carry a mask
+        scores = take(one(*take((worlds, traces), 0)), None)
+    else:
+        scores = jax.vmap(one)(worlds, traces)
+    return traces.replace(frames=traces.frames.replace(vehicles=None)), scores
 
 
 def _strongly_typed(leaf: Any) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Float32
 
+from odyssey_jax.metrics.route_completion import MIN_PATH_M
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.events import Legend, events
@@ -98,9 +99,8 @@ def _outcome(
     row |= {name: round(value, DECIMALS) for name, value in values.items() if not math.isnan(value)}
     if "RouteDS" not in row:
         return Record(row | {"status": "unscored", "reason": "the drive begins near no road of the SD graph"})
-    reason = (
-        ""
-        if legend.span_m
-        else "the log covers less than 0.5 m of the route, so there is nothing to complete"
+    too_short = (
+        f"the log covers only {legend.span_m:.1f} m of the route, and a drive under {MIN_PATH_M} m scores 0"
     )
+    reason = too_short if legend.span_m < MIN_PATH_M else ""
     return Record(row | {"status": "complete", "reason": reason}, events(legend, trace, score, rules))

@@ -37,6 +37,7 @@ CAPACITIES = {
     "pages": (2048, 2048, 16_384, 65_536),
     "route_lanes": (128, 192, 512, 4096),
     "stop_lines": (8, 16, 32, 128),
+    "approaches": (16, 16, 64, 256),
     "zones": (8, 16, 64, 256),
     "zone_signals": (8, 8, 16, 32),
     "tile_places": (512, 1536, 8192, 131_072),
@@ -99,7 +100,9 @@ def pad(table: T, size: str) -> T:
             shape = [
                 int(axis) if axis.isdigit() else capacity(size, axis) for axis in field.type.dim_str.split()
             ]
-            changes[field.name] = np.full(shape, field.metadata.get("fill", 0), value.dtype)
+            changes[field.name] = np.zeros(shape, value.dtype)  # pages that stay zero are never touched
+            if "fill" in field.metadata:
+                changes[field.name].fill(field.metadata["fill"])
             changes[field.name][tuple(map(slice, value.shape))] = value
     return dataclasses.replace(table, **changes)  # type: ignore[type-var]
 

@@ -56,6 +56,7 @@ class RedLights(struct.PyTreeNode):
     red_for: Int[Array, " zones"]  # ticks; it stops counting when the zone is charged
     charged_tick: Int[Array, " zones"]
     spent: Bool[Array, " zones"]  # whether its roadblock has been charged
+    approach: Int[Array, ""]  # the lane from which the ego reads the signals, or -1
 
 
 class Tally(struct.PyTreeNode):

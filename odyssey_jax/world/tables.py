@@ -122,6 +122,15 @@ class RedZones(struct.PyTreeNode):
     roadblock: Int[Array, " zones"] = padded_with(-1)  # position in the route's roadblocks
 
 
+class Approaches(struct.PyTreeNode):
+    """Route lanes from which the ego reads other signals than those of the route's connectors."""
+
+    centerline: Int[Array, " approaches"]
+    bounds: Float[Array, "4 approaches"] = padded_with(FAR)
+    end: Float[Array, "approaches 2"]
+    source: Int[Array, "approaches signals"]  # the signal that each one shows from this lane; -1 is UNKNOWN
+
+
 class StopLines(struct.PyTreeNode):
     """Ends of roadblocks where only some lanes lead on along the route."""
 
@@ -167,6 +176,7 @@ class World(struct.PyTreeNode):
     shapes: Shapes
     road: Road
     red_zones: RedZones
+    approaches: Approaches
     route_lanes: RouteLanes
     stop_lines: StopLines
     lane_map: LaneMap

@@ -22,7 +22,7 @@ TIMES = 0.5 * np.arange(1, 9)
 
 
 def habits(seed):
-    """A driver with seeded faults: keeping to the wrong side, weaving, speeding, stopping, or losing the route."""
+    """A driver with seeded faults: the wrong side, weaving, speeding, stopping, or losing the route."""
     rng = np.random.default_rng(seed)
 
     def sometimes(chance, low, high, otherwise=0.0):
@@ -106,7 +106,7 @@ def core_score(scene, episode):
 
 
 def with_roadblocks(staged):
-    """A staged scene with an outline for each roadblock that it only names. These outlines are not drivable."""
+    """A staged scene with an outline, which is not drivable, for each roadblock that it only names."""
     named = {*staged.route.roadblocks, *(lane.roadblock for lane in staged.road.lanes)}
     missing = sorted(named - {area.id for area in staged.road.areas})
     outlines = [

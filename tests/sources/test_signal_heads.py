@@ -1,11 +1,7 @@
-from dataclasses import replace
-
-import numpy as np
 import pytest
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.scene.types import Light, Signal
-from odyssey_jax.sources.odyssey.signal_heads import changed_connectors, read_heads, source_signals
+from odyssey_jax.sources.odyssey.signal_heads import read_heads, source_signals
 from tests.reference.staging import along, lane, scene
 
 # The route goes straight on from the right lane. From the left lane, one can bear left or turn left.
@@ -32,14 +28,6 @@ JUNCTION = scene(
 )
 def test_the_most_similar_turn_on_a_shared_head_is_the_source(heads, from_the_left):
     assert source_signals(JUNCTION, heads) == {"right": {}, "left": from_the_left}
-
-
-@pytest.mark.parametrize(("colour", "changed"), [(Light.RED, []), (Light.GREEN, ["straight"])])
-def test_the_rule_matters_only_where_colours_differ(colour, changed):
-    states = {"straight": Light.RED, "turn": colour}
-    signals = tuple(Signal(connector=id_, xy=None, state=np.full(71, state)) for id_, state in states.items())
-    lit = replace(JUNCTION, signals=signals, route=replace(JUNCTION.route, scored_signals=("on",)))
-    assert changed_connectors(lit, {"left": {"straight": "turn"}}) == changed
 
 
 def test_heads_are_read_only_for_their_own_scene(tmp_path):

@@ -41,6 +41,7 @@ def build_world(scene: Scene, rules: Rules) -> World:
     line = route.route_line(scene)
     span = route.scored_span(scene, line)
     route_lanes, lines = stop_lines.lane_tables(scene, shapes)
+    approaches = red_zones.approach_table(scene, shapes)
     return World(
         log=frame.log_table(scene),
         sections=sections.section_table(scene, cut),
@@ -51,7 +52,8 @@ def build_world(scene: Scene, rules: Rules) -> World:
         route=route.route_table(scene, line, span),
         graph=graph.graph_table(scene, line, span, reach, shapes),
         road=road.road_table(scene, reach, shapes),
-        red_zones=red_zones.red_zone_table(scene, signals, shapes),
+        red_zones=red_zones.red_zone_table(scene, signals, approaches, shapes),
+        approaches=approaches,
         route_lanes=route_lanes,
         stop_lines=lines,
         lane_map=LaneMap(lane_pieces(scene, reach), signalled_lanes(scene, reach), lane_guide(scene)),

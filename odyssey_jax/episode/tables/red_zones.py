@@ -7,10 +7,11 @@ import numpy as np
 import shapely
 from jaxtyping import Float
 
+from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.shapes import ShapesBuilder
 from odyssey_jax.scene.types import Lane, Light, Scene
-from odyssey_jax.world.tables import RedZones, Signals
+from odyssey_jax.world.tables import Approaches, RedZones, Signals
 
 EXTENSION_M = 500.0
 GROWTH_M = 4.0
@@ -18,20 +19,40 @@ SEAM_M = 0.001  # gaps of twice this between zones are closed
 _HALF_PLANE_M = 2000.0
 
 
-def red_zone_table(scene: Scene, signals: Signals, shapes: ShapesBuilder) -> RedZones:
+def approach_table(scene: Scene, shapes: ShapesBuilder) -> Approaches:
+    """The provenance's `source_signals`: for each approach lane, which connector reads whose light."""
+    overrides = scene.provenance.get("source_signals", {})
+    lanes = [lane for lane in scene.road.lanes if lane.id in overrides]
+    index = {signal.connector: number for number, signal in enumerate(scene.signals)}
+    source = [[index.get(overrides[lane.id].get(own, own), -1) for own in index] for lane in lanes]
+    lines = [shapes.add_line(lane.centerline) for lane in lanes]
+    return Approaches(
+        centerline=np.array(lines, int),
+        bounds=shapes.bounds(lines),
+        end=np.reshape([lane.centerline[-1] for lane in lanes], (-1, 2)) - origin(scene),
+        source=np.array(source, int).reshape(len(lanes), len(index)),
+    )
+
+
+def red_zone_table(scene: Scene, signals: Signals, approaches: Approaches, shapes: ShapesBuilder) -> RedZones:
     """A zone for each set of a scored roadblock's connectors that can be red together."""
     lanes = {lane.id: lane for lane in scene.road.lanes}
     by_roadblock = defaultdict(list)
     for index, signal in enumerate(scene.signals):
         by_roadblock[lanes[signal.connector].roadblock].append(index)
 
+    sources = np.unique(np.asarray(approaches.source), axis=0) if scene.signals else []
+    views = [
+        signals,
+        *(Signals(signals.state[:, read] * (read >= 0), signals.section[read]) for read in sources),
+    ]
     outlines, members, roadblocks = [], [], []
     for position, roadblock in enumerate(scene.route.roadblocks):
         if scene.route.scored_signals is not None and roadblock not in scene.route.scored_signals:
             continue
         indices = by_roadblock[roadblock]
         zones = dict(zip(indices, _zones([lanes[scene.signals[i].connector] for i in indices]), strict=True))
-        for red in _red_sets(signals, indices):
+        for red in sorted({tuple(sorted(red)) for view in views for red in _red_sets(view, indices)}):
             outlines.append(
                 shapes.add_polygon(shapely.union_all([zones[i].buffer(SEAM_M) for i in red]).buffer(-SEAM_M))
             )

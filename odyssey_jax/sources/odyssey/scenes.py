@@ -19,7 +19,7 @@ from odyssey_jax.sources.nuplan.clutter import within_limit
 from odyssey_jax.sources.odyssey.pickles import load_arrays
 from odyssey_jax.sources.odyssey.release import CLONE, Release
 from odyssey_jax.sources.odyssey.scenario import Scenario, read_scenario
-from odyssey_jax.sources.odyssey.signal_heads import changed_connectors, read_heads, source_signals
+from odyssey_jax.sources.odyssey.signal_heads import read_heads, source_signals
 from odyssey_jax.sources.odyssey.table import (
     DOWNLOAD,
     altered_files,
@@ -158,13 +158,7 @@ def _check_map_file(maps: nuplan.Maps, city: str) -> list[str]:
 
 def _with_source_signals(scene: Scene, path: Path) -> Scene:
     sources = source_signals(scene, read_heads(path, scene.name))
-    warnings = list(scene.provenance["warnings"])
-    if changed := changed_connectors(scene, sources):
-        warnings.append(
-            f"the scored connectors {', '.join(changed)} always show their own colour here. In the release "
-            "they show that of the ego's lane, which differs at times, so P_TL may differ"
-        )
-    provenance = {**scene.provenance, "source_signals": sources, "warnings": warnings}
+    provenance = {**scene.provenance, "source_signals": sources}
     return dataclasses.replace(scene, provenance=provenance)
 
 

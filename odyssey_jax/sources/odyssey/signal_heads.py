@@ -33,20 +33,6 @@ def source_signals(scene: Scene, heads: Heads) -> Sources:
     return {id_: _overrides(exits, planned, heads) for id_, exits in fed.items() if exits}
 
 
-def changed_connectors(scene: Scene, sources: Sources) -> list[str]:
-    """The scored connectors to which the rule can give another colour than their own."""
-    states = {signal.connector: signal.state for signal in scene.signals}
-    scored = {lane.id for lane in scene.road.lanes if lane.roadblock in (scene.route.scored_signals or ())}
-    pairs = (pair for overrides in sources.values() for pair in overrides.items())
-    return sorted(
-        {
-            own
-            for own, source in pairs
-            if own in scored and own in states and not np.array_equal(states[own], states.get(source, ()))
-        }
-    )
-
-
 def _overrides(exits: Sequence[Lane], planned: Sequence[Lane], heads: Heads) -> dict[str, str]:
     def sharing_a_head(candidates: Sequence[Lane], others: Sequence[Lane]) -> list[Lane]:
         wanted = {head for lane in others for head in heads[lane.id]}
