@@ -238,5 +238,5 @@ def test_the_sheet():
         complete("b", 30, 3, 2, 1, 1),
         failed("c", "nr", Failure("model_fail", "")),
     ]
-    sheet = Results.of(records, {}, lambda key: None).summary.iloc[0]
+    sheet = Results.of(records, {"nr": {}}, lambda key: None).summary.iloc[0]
     assert sheet[["RouteDS", "SDC", "PLCA", "PLCS", "final"]].tolist() == [40, 100, 50, 37.5, True]
