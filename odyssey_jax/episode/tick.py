@@ -1,8 +1,10 @@
 """Starting an episode, and one tick of it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -26,8 +28,13 @@ def reset(
     world: World, rules: Rules, *, traffic: str | Traffic = "nr", inputs: tuple[str, ...] = ("route",)
 ) -> State:
     """The State at tick 0. `inputs` are those that `observe` will give."""
+    return _reset(world, rules, as_traffic(traffic), observation.check_inputs(inputs))
+
+
+@functools.partial(jax.jit, static_argnames="inputs")
+def _reset(world: World, rules: Rules, model: Traffic, inputs: tuple[str, ...]) -> State:
     world.check(rules)
-    model, ego, tick = as_traffic(traffic), vehicle.start(world.log), jnp.int32(0)
+    ego, tick = vehicle.start(world.log), jnp.int32(0)
     opened = jnp.full(world.capacity("sections"), NEVER, jnp.int32)
     if getattr(model, "opens_at_reset", False):
         opened = sections.open_sections(world.sections, opened, ego, tick)
@@ -44,10 +51,11 @@ def reset(
         traffic_memory=memory,
         actors=actors,
         tally=tally.empty(world),
-        inputs=observation.check_inputs(inputs),
+        inputs=inputs,
     )
 
 
+@functools.partial(jax.jit, static_argnames="plan_dt")
 def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float = 0.5) -> State:
     """The State one tick later. One that has ended stays as it is.
 

@@ -1,5 +1,6 @@
 """RouteDS and the other metrics of one episode."""
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
@@ -53,6 +54,7 @@ class Score(struct.PyTreeNode):
     evidence: Evidence = struct.field(repr=False)
 
 
+@jax.jit
 def score(world: World, trace: Trace, rules: Rules) -> Score:
     """RouteDS = 100 * RC * P_SD * P_col * P_off * P_TL * P_PLC, and the metrics beside it.
 

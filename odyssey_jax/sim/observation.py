@@ -22,6 +22,7 @@ HISTORY_STRIDE = 5
 LOG_ROWS_BEHIND, LOG_ROWS_AHEAD = 20, 40
 
 
+@jax.jit
 def observe(world: World, state: State, rules: Rules) -> Observation:
     """The planner's view of this tick, with the inputs that `reset` was asked for."""
     world.check(rules)
