@@ -78,7 +78,7 @@ def _lane_centre(
 def _room_to_red(
     image: Float[Array, "height width 3"], intrinsics: Float[Array, "3 3"], mount: Float[Array, "4 4"]
 ) -> Float[Array, ""]:
-    """How far the ego may still go [m]. A lamp's known height turns its place in the image into a distance."""
+    """How far the ego may still go [m]. A lamp's known height turns its pixel into a distance."""
     rows, columns = np.indices(image.shape[:2]) + 0.5
     rays = (
         np.stack([columns, rows, np.ones_like(rows)], axis=-1)

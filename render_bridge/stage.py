@@ -78,7 +78,7 @@ class Stage:
         return moved
 
     def calibration(self, frames: Sequence[Frame], cameras: Cameras) -> tuple[np.ndarray, ...]:
-        """The intrinsics of these cameras, and in each frame their poses on the ego and colour corrections."""
+        """The cameras' intrinsics, and for each frame their poses on the ego and colour corrections."""
         rig, index = self._rig, [CAMERA_NAMES.index(name) for name in cameras.names]
         ticks, zoom = [frame.tick for frame in frames], np.diag([cameras.scale, cameras.scale, 1])
         tables = (

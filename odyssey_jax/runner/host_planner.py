@@ -28,7 +28,7 @@ class Truth(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Batch:
-    """One tick of a pool. A row that is not active repeats the observation of an active one, but for images."""
+    """One tick of a pool. A row that is not active repeats an active one, but for its images."""
 
     obs: Observation  # with a first axis of rows; its arrays are on the device and speak DLPack
     episode: tuple[str, ...]  # "scene/traffic", or "" in a row that is not active

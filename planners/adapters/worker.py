@@ -106,7 +106,7 @@ class Navsim:
         sensors, named = self.agent.get_sensor_config(), config["cameras"]
         if sensors.lidar_pc and not named:
             raise Unusable(
-                "the agent declares lidar_pc, which is never rendered; if it needs only images, list its `cameras`"
+                "the agent declares lidar_pc, which is never rendered; if images are enough, list `cameras`"
             )
         declared = {name.upper(): getattr(sensors, name) for name in CAMERAS}
         # The frames in which each camera has an image.

@@ -60,8 +60,8 @@ def read_archive(path: Path) -> GaussianScene:
             header = json.loads(arrays["header"].tobytes())
             if header["format_version"] > FORMAT_VERSION:
                 raise InputError(
-                    f"it has format {header['format_version']}, and this version reads up to {FORMAT_VERSION}; "
-                    "upgrade with `pip install -U odyssey-jax`"
+                    f"it has format {header['format_version']}, and this version reads up to "
+                    f"{FORMAT_VERSION}; upgrade with `pip install -U odyssey-jax`"
                 )
             return GaussianScene(**_built(header["scene"]["GaussianScene"], arrays, {}))
     except InputError as error:

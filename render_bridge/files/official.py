@@ -164,7 +164,7 @@ def _cameras(cameras: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
 def _rig(
     calibration: Mapping[str, Any], anchor: np.ndarray, intrinsics: np.ndarray, front_to_ego: np.ndarray
 ) -> tuple[Poses, Rig]:
-    """The drive is the refined front camera with its mount taken off. The logged one can be metres too low."""
+    """The drive is the refined front camera less its mount. The logged height can be metres off."""
 
     def order(config: Mapping[str, Any]) -> list[int]:
         return [list(config["camera_names"]).index(name) for name in CAMERA_NAMES]

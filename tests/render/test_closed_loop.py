@@ -6,7 +6,6 @@ import av
 import jax
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import odyssey_jax as oj
@@ -183,11 +182,3 @@ def test_cameras_need_evaluate_and_a_sensor_needs_cameras(scene):
         jax.eval_shape(lambda world: oj.rollout(LaneKeeper(), world, oj.Rules.official()), oj.prepare(scene))
     with pytest.raises(oj.InputError, match="nothing to render"):
         oj.evaluate("log", scene, sensor=SplatSensor())
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
