@@ -46,9 +46,9 @@ class Node:
             raise InputError("surface_follow and surface_quats must come together")
         if config.get("surface_follow"):
             quats = normalize(multiply(self._tensor("surface_quats"), quats), dim=1)
-        means = discs.means
+        means = torch.as_tensor(self._state["gauss_params.means"]).detach()  # in its stored precision
         if means.double().mean(dim=0).norm() > MISPLACED_M:
-            means = (means + torch.as_tensor(numbers(config["recon2world_translation"])).view(3)).float()
+            means = means + means.new_tensor(numbers(config["recon2world_translation"]).reshape(3))
         if means.double().mean(dim=0).norm() > MISPLACED_M:
             raise InputError("the ground lies over 10 km from the rest of the scene")
         return replace(discs, means=means, quats=quats, scales=scales)
