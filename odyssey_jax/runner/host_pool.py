@@ -120,7 +120,7 @@ class HostPool(Pool[Ticket]):
 
     def _ask(self, view: _View, active: Mask) -> tuple[Any, Plans, dict[int, Failure]] | Exception:
         _, tick, seed = np.asarray(view.status)
-        tickets = [ticket if used else None for ticket, used in zip(self._tickets, active, strict=True)]
+        tickets = [ticket if used else None for ticket, used in zip(self._tickets, active.tolist(), strict=True)]
         batch = Batch(
             obs=view.obs,
             episode=tuple(ticket.name if ticket else "" for ticket in tickets),

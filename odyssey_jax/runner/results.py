@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class Results:
     runs: pd.DataFrame
     summary: pd.DataFrame
     events: pd.DataFrame
-    _drive_of: Callable[[Key], Drive | None] = field(default={}.get)
+    _drive_of: Callable[[Key], Drive | None]
 
     @classmethod
     def of(
