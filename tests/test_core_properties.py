@@ -90,6 +90,21 @@ def test_a_nan_plan_fails_its_own_episode_only(scenes):
     assert_frame_equal(found.drop(fastest), runs(scenes).drop(fastest), check_exact=True)
 
 
+def test_a_function_sees_its_globals_as_they_are_now(scenes):
+    settings = {"speed": 0.0}
+
+    def cruise(obs):
+        return straight_plan(settings["speed"])
+
+    def final_speed():
+        results = oj.evaluate(cruise, scenes[0], traffic="nr", width=1)
+        return results.drive(scenes[0].name)["speed"].iloc[-1]
+
+    assert final_speed() == approx(0, abs=0.01)
+    settings["speed"] = 6.0
+    assert final_speed() == approx(6, abs=0.01)
+
+
 def test_an_episode_that_overflows_is_run_again_in_a_larger_class():
     """Seventy pedestrians in the lane are more contacts than the two smallest classes can list."""
     crowd = [actor(str(n), [(30 + 2 * n, 0)] * 250, kind=1) for n in range(70)]

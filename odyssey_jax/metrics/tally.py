@@ -64,10 +64,10 @@ def frame(tally: Tally, ego: Ego, actors: Actors) -> Frames:
 
 
 def penalties(
-    episode: State | Trace, rules: Rules
+    state: State | Trace, rules: Rules
 ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, ""]]:
     """P_col, P_off and P_TL so far. At the end of an episode they are those of its Score."""
-    tally = episode.tally
+    tally = state.tally
     return (
         collisions.penalty(tally.contacts, rules.penalty),
         1 - ratio(tally.off_road_m, tally.driven_m),

@@ -1,5 +1,6 @@
 """What users plug in: planners and traffic, and what each is shown."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
@@ -101,7 +102,8 @@ def as_planner(planner: Planner | type[Planner] | Callable[[Observation], Plan])
     if inspect.isclass(planner) and issubclass(planner, Planner):
         return planner()
     if callable(planner):
-        return FunctionPlanner(planner)
+        # A new object is traced anew, so a function sees the globals as they are now: notebooks change them.
+        return FunctionPlanner(functools.update_wrapper(functools.partial(planner), planner, updated=()))
     raise InputError(f"a planner is a function or an odyssey_jax.Planner, not {type(planner).__name__}")
 
 
