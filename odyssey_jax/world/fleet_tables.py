@@ -3,12 +3,13 @@
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.world.sizes import padded_with
 
 REMEMBERED_LEGS = 5  # a vehicle obeys the lights of this many edges, back from the end of its path
 INTENT_FIT_M = 4.5  # the log names a successor if it keeps this near to it on average
 INTENT_MARGIN_M = 1.25  # and so much nearer than to any other
-LANE_BITS = 14
+RUNS_PER_WORD = 31
 
 
 class Rails(struct.PyTreeNode, kw_only=True):
@@ -23,7 +24,7 @@ class Rails(struct.PyTreeNode, kw_only=True):
     intervals: Int[Array, " rails"] = padded_with(1)
     first_knot: Int[Array, " rails"]
     last_knot: Int[Array, " rails"]  # at `length`; it is left out where another rail follows
-    lane: Int[Array, " rails"]
+    lane: Int[Array, " rails"]  # the rail of the lane that it ends on
     successors: Int[Array, "rails branches"] = padded_with(-1)  # straightest first
     speed_limit: Float[Array, " rails"]  # zero without one
     signalled: Bool[Array, " rails"]
@@ -37,7 +38,8 @@ class Rails(struct.PyTreeNode, kw_only=True):
 class Intents(struct.PyTreeNode):
     """How far a logged run stays from each successor of a lane whose end it passes [m]."""
 
-    key: Int[Array, " intents"] = padded_with(2**31 - 1)  # run << LANE_BITS | lane, ascending
+    # For each lane and each word of runs: a bit for each run that has a row, and the first of those rows.
+    index: Int[Array, "rails run_words 2"]
     distance: Float[Array, "intents branches"] = padded_with(float("inf"))
 
 
@@ -54,8 +56,9 @@ class Candidates(struct.PyTreeNode):
 class Starts(struct.PyTreeNode):
     """How each candidate would join on each of its rows."""
 
-    pose: Int[Array, " starts"] = padded_with(-1)  # the row of `Poses`; -1 in a gap of the log
-    place: Int[Array, "starts 2"]  # the rail, or -1; the unbroken run of its log, or -1 if it does not fit
+    xy: Float[Array, "starts 2"] = padded_with(FAR)  # as logged; `FAR` in a gap of the log
+    # The rail, or -1; the unbroken run of its log, or -1 if it does not fit; its knot; its row of `Poses`.
+    place: Int[Array, "starts 4"]
     state: Float[Array, "starts 8"]  # the fields of `Boxes` on the lane, the arc length there and the speed
 
 
@@ -66,4 +69,4 @@ class HandOff(struct.PyTreeNode):
     run: Int[Array, " fleet"]
     rails: Int[Array, "5 fleet"]  # the lanes that it remembers, then its merge curve
     state: Float[Array, "4 fleet"]  # length, width, speed and the limit of its first lane
-    refused: Bool[Array, " candidates"]
+    considered: Bool[Array, " candidates"]  # those in it, and those that are refused for good

@@ -55,11 +55,11 @@ CAPACITIES = {
     "knots": (8192, 8192, 32_768, 262_144),
     "candidates": (128, 320, 1024, 4096),
     "starts": (16_384, 65_536, 300_000, 3_000_000),
+    "run_words": (16, 16, 64, 256),
     "intents": (2048, 4096, 32_768, 262_144),
     # What only the episode decides. One that runs out ends as OVERFLOW, and is run again in the next class.
     "slots": (192, 192, 640, 2048),
-    "fleet": (64, 64, 160, 512),
-    "waiting": (32, 32, 128, 512),
+    "fleet": (64, 64, 192, 512),  # with the vehicles that wait to join it
     "obstacles": (63, 63, 255, 1535),  # with the ego, a whole number of vectors
     "legs": (12, 12, 24, 64),
     "contacts": (64, 64, 256, 2048),

@@ -1,5 +1,6 @@
 """Late vehicles: who is waiting to join the fleet, and who has room."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,11 +10,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import Values, norm
+from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.loops import for_each, one_by_one
 from odyssey_jax.rules import DT, WARMUP_TICKS, FleetRules, IdmRules, Rules
 from odyssey_jax.sim.reactive import strips
-from odyssey_jax.sim.reactive.fleet import Fleet, Path, blend, expand, join, nth_true, pick, ranks
-from odyssey_jax.world.bodies import Actors
+from odyssey_jax.sim.reactive.fleet import Fleet, Path, Slots
+from odyssey_jax.sim.reactive.motion import Layout
+from odyssey_jax.sim.reactive.slots import Packed, apart, blend, expand, fill, fold, pack
+from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.tables import World
 
@@ -26,73 +30,82 @@ CROSSING_S = 1.0
 CROSSING_DEPTH_M = 0.05  # boxes that cut this deep into each other share about 0.01 m^2
 
 Candidates = Bool[Array, " candidates"]
+Mask = Bool[Array, " slots"]
 
 
 class Due(NamedTuple):
     """Where each candidate's life stands."""
 
-    valid: Candidates
+    valid: Candidates  # whether it is on a valid row of its log
+    near: Candidates  # and within range of the ego
     start: Int[Array, " candidates"]  # the row of `Starts`
-    pose: Int[Array, " candidates"]  # the row of `Poses`
 
 
-class Movers(NamedTuple):
-    """Vehicles, as the tests see them."""
+class Waiting(NamedTuple):
+    """The slots that candidates hold for one tick, while they are judged."""
 
-    box: Boxes
-    speed: Float[Array, " slots"]
-    footprint: Boxes
-    claim: Boxes
+    held: Mask
+    on_lane: Mask
+    pose: Int[Array, " slots"]  # the logged row of `Poses`
+    overflow: Bool[Array, ""]
 
 
-def due_now(world: World, now: Moment) -> Due:
-    """The candidates that are on a valid row of their logs."""
-    table = world.reactive.candidates
-    age = now.section_age[table.section]
+def due_now(world: World, now: Moment, rules: FleetRules) -> Due:
+    """The candidates on this tick."""
+    table, ego = world.reactive.candidates, now.previous_ego.box
+    age = apart(now.section_age[table.section])
     row = age - table.first_age
     alive = (age >= 0) & (row >= 0) & (row < table.rows)
-    start = jnp.where(alive, table.first_start + row, 0)
-    pose = world.reactive.starts.pose[start]
-    return Due(alive & (pose >= 0), start, pose)
+    start = apart(jnp.where(alive, table.first_start + row, 0))
+    x, y = apart(world.reactive.starts.xy[start]).T
+    return apart(Due(alive & (x < FAR), alive & (norm(x - ego.x, y - ego.y) <= rules.radius_m), start))
+
+
+def line_up(fleet: Fleet, free: Candidates, due: Due, world: World, now: Moment) -> tuple[Fleet, Waiting]:
+    """Put the `free` candidates that are in range on their start lanes, in idle slots."""
+    tables, wanting = world.reactive, free & due.near & (now.tick >= WARMUP_TICKS)
+    candidate = fill(~fleet.active, wanting)
+    held, start = candidate >= 0, apart(due.start[candidate])
+    rail, run, knot, pose = apart(tables.starts.place[start]).T
+    *box, arc, speed = apart(tables.starts.state[start]).T
+    on_lane, rail = held & (rail >= 0), jnp.maximum(rail, 0)
+    waiting = Fleet(
+        active=on_lane,
+        candidate=candidate,
+        run=run,
+        joined=jnp.full_like(run, now.tick),
+        path=Path.along(tables.rails, rail[None], world.capacity("legs")),
+        arc=arc,
+        box=Boxes(*box),
+        knot=knot,
+        speed=speed,
+        accel=jnp.zeros_like(speed),
+        speed_limit=tables.rails.speed_limit[rail],
+    )
+    overflow = jnp.sum(wanting) > jnp.sum(held)
+    return apart(blend(held, waiting, fleet)), Waiting(held, on_lane, pose, overflow)
 
 
 def admit(
-    fleet: Fleet, free: Candidates, due: Due, obstacles: Actors, world: World, rules: Rules, now: Moment
-) -> tuple[Fleet, Candidates, Bool[Array, ""]]:
-    """The fleet with those of the `free` candidates that have room; those that never will; and overflow."""
-    ego, rails = now.previous_ego.box, world.reactive.rails
-    x, y = world.poses.rows[due.pose, :2].T
-    wanting = free & due.valid & (norm(x - ego.x, y - ego.y) <= rules.fleet.radius_m)
-    waiting, snapped, has_lane = _waiting(wanting, due, world, now)
-
-    both = join(fleet, waiting)
-    box, line = both.box(rails), strips.outline(both, rails)
-    # A hand-off vehicle has no footprint until its first move.
-    unmoved = (now.tick == WARMUP_TICKS) & (jnp.arange(len(both.arc)) < len(fleet.arc))
-    footprint = strips.footprint(line, both, box, jnp.where(unmoved, 0, rules.idm.headway_s))
-    movers = Movers(box, both.speed, footprint, _claim(strips.corridor(line, both, box), line, both))
+    fleet: Fleet, waiting: Waiting, layout: Layout, obstacles: Actors, ego: Ego, rules: Rules
+) -> tuple[Mask, Mask]:
+    """Which of the waiting vehicles join now, and which never will, because they fit no lane."""
+    ego_box, ego_speed = apart((ego.box, ego.center_speed))
+    box, fits = fleet.box, fleet.run >= 0
+    same_lane, ahead, gap = _in_lane(ego_box, box)
+    clearance = jnp.where(ahead, ego_clearance(ego_speed, rules.idm, rules.fleet), rules.fleet.ego_behind_m)
+    barred = (same_lane & (gap < clearance)) | _too_close(box, fleet.speed, ego_box, ego_speed, rules.idm)
+    to_ego = apart(separation(ego_box, Boxes(*layout.footprint)))
+    barred |= fold(lax.min, to_ego) <= 0
     placed, joins = _judge(
-        snapped,
-        waiting.active & has_lane,
-        waiting.run >= 0,
-        fleet.active,
-        movers,
-        (obstacles.box, obstacles.present),
-        (ego, now.previous_ego.center_speed),
+        fleet.active & waiting.held & (to_ego[0] > 0),
+        fits & ~barred,
+        fleet.active & ~waiting.held,
+        (fleet.speed, layout.footprint, layout.corridor, _past_claim(layout.line, fleet)),
+        (pack(obstacles.box), obstacles.present),
         rules.idm,
-        rules.fleet,
     )
-    unfit = waiting.active & (~has_lane | (placed & (waiting.run < 0)))
-    vacancy = ranks(~fleet.active) - 1
-    filled = ~fleet.active & (vacancy < jnp.sum(joins))
-    overflow = (jnp.sum(wanting) > len(joins)) | (jnp.sum(filled) < jnp.sum(joins))
-    fleet = blend(filled, pick(waiting, nth_true(joins, vacancy)), fleet)
-    return fleet, marked(waiting.candidate, unfit, len(free)), overflow
-
-
-def marked(index: Int[Array, " slots"], mask: Bool[Array, " slots"], size: int) -> Bool[Array, " _"]:
-    """Flags that are set at the masked indices."""
-    return jnp.zeros(size, bool).at[jnp.where(mask, index, size)].set(True, mode="drop")
+    return joins, waiting.held & (~waiting.on_lane | (placed & ~fits))
 
 
 def ego_clearance(ego_speed: Values, idm: IdmRules, rules: FleetRules) -> Values:
@@ -107,114 +120,73 @@ def braking_gap(follower_speed: Values, leader_speed: Values, idm: IdmRules) -> 
     return idm.min_gap_m + jnp.maximum(DT * (follower_speed - leader_speed) + braking, 0)
 
 
-def _waiting(wanting: Candidates, due: Due, world: World, now: Moment) -> tuple[Fleet, Boxes, Array]:
-    """The candidates as vehicles on their start lanes, their snapped boxes, and whether they have a lane."""
-    tables, slot = world.reactive, jnp.arange(world.capacity("waiting"))
-    candidate = nth_true(wanting, slot)
-    rail, run = tables.starts.place[due.start[candidate]].T
-    *box, arc, speed = tables.starts.state[due.start[candidate]].T
-    snapped, has_lane, rail = Boxes(*box), rail >= 0, jnp.maximum(rail, 0)
-    waiting = Fleet.of(
-        active=slot < jnp.sum(wanting),
-        candidate=candidate,
-        run=run,
-        order=now.tick * len(slot) + slot,
-        length=snapped.length,
-        width=snapped.width,
-        path=Path.along(tables.rails, rail[None], world.capacity("legs")),
-        arc=arc,
-        speed=speed,
-        speed_limit=tables.rails.speed_limit[rail],
-    )
-    return waiting, snapped, has_lane
+def _past_claim(line: strips.Outline, fleet: Fleet) -> Float[Array, "chords slots"]:
+    """How far each chord of the corridor runs past the vehicle's claim [m]."""
+    return line.arc[1:] - jnp.minimum(fleet.arc + CLAIM_M, fleet.path.end)[None]
 
 
-def _claim(corridor: Boxes, line: strips.Outline, fleet: Fleet) -> Boxes:
-    """The corridor, cut off at `CLAIM_M` and widened."""
-    cut = jnp.clip(line.arc[1:] - fleet.arc[None] - CLAIM_M, 0, corridor.length)
-    return corridor.replace(
-        x=corridor.x - cut / 2 * corridor.cos,
-        y=corridor.y - cut / 2 * corridor.sin,
-        length=corridor.length - cut,
-        width=jnp.where(cut < corridor.length, corridor.width + 2 * CLAIM_MARGIN_M, -strips.FAR),
-    )
+def _claim(corridor: Packed, past: Float[Array, "chords slots"]) -> Packed:
+    chords = Boxes(*corridor)
+    cut = jnp.clip(past, 0, chords.length)
+    x, y = chords.x - cut / 2 * chords.cos, chords.y - cut / 2 * chords.sin
+    width = jnp.where(cut < chords.length - 1e-2, chords.width + 2 * CLAIM_MARGIN_M, -FAR)
+    return pack(chords.replace(x=x, y=y, length=chords.length - cut, width=width))
 
 
 @one_by_one
 def _judge(
-    snapped: Boxes,
-    on_lane: Bool[Array, " waiting"],
-    fits: Bool[Array, " waiting"],
-    in_fleet: Bool[Array, " fleet"],
-    movers: Movers,
-    obstacles: tuple[Boxes, Array],
-    ego: tuple[Boxes, Array],
+    wanted: Mask,
+    hopeful: Mask,
+    in_fleet: Mask,
+    vehicles: tuple[Slots, Packed, Packed, Array],
+    obstacles: tuple[Packed, Array],
     idm: IdmRules,
-    rules: FleetRules,
-) -> tuple[Bool[Array, " waiting"], Bool[Array, " waiting"]]:
-    """Who has a place of its own on its lane, and who may join. `movers` are the fleet, then the waiting."""
-    slots, (ego_box, ego_speed) = len(in_fleet), ego
+) -> tuple[Mask, Mask]:
+    """Who has a place of its own on its lane, and who may join. Each test is run only if those before pass."""
+    speed, footprint, corridor, past = vehicles
+    slots = jnp.arange(len(speed))
 
-    def judge() -> tuple[Array, Array]:
-        placed = _first_come(snapped, on_lane & (separation(ego_box, snapped) > 0))
-        fleet, waiting = pick(movers, slice(slots)), pick(movers, slice(slots, None))
-        same_lane, ahead, gap = _in_lane(ego_box, waiting.box)
-        barred = same_lane & (
-            gap < jnp.where(ahead, ego_clearance(ego_speed, idm, rules), rules.ego_behind_m)
-        )
-        barred |= _too_close(waiting.box, waiting.speed, ego_box, ego_speed, idm)
-        barred |= jnp.any(separation(ego_box, waiting.footprint) <= 0, axis=0)
-        close = _too_close(
-            *expand((waiting.box, waiting.speed), 0), *expand((fleet.box, fleet.speed), 1), idm
-        )
-        barred |= jnp.any(close & in_fleet[:, None], axis=0)
+    def visit(slot: Int[Array, ""], verdict: tuple[Mask, Mask]) -> tuple[Mask, Mask]:
+        (placed, present), own = verdict, apart(footprint[..., slot])
+        box, boxes = Boxes(*own[:, 0]), Boxes(*footprint[:, 0])
+        has_place = ~jnp.any(apart(placed & (separation(box, boxes) <= 0)))
+        close = jnp.any(apart(present & _too_close(box, speed[slot], boxes, speed, idm)))
 
-        def visit(number: Array, joined: Array) -> Array:
-            has_room = _has_room(pick(waiting, number), movers, joined, *obstacles, idm)
-            return joined | (has_room & (jnp.arange(len(joined)) == slots + number))
+        def has_room() -> Bool[Array, ""]:
+            clash = jnp.any(apart(present & strips.chains_touch(own[..., None], footprint)))
+            clash |= jnp.any(apart(obstacles[1] & strips.chains_touch(own[..., None], obstacles[0][:, None])))
+            return _and(~clash, has_way)
 
-        return placed, for_each(placed & fits & ~barred, visit, jnp.append(in_fleet, nobody))[slots:]
+        def has_way() -> Bool[Array, ""]:
+            claim = _claim(corridor, past)
+            elsewhere = apart(present & ~_in_lane(box, boxes)[0])
 
-    nobody = jnp.zeros_like(on_lane)
-    return lax.cond(jnp.any(on_lane), judge, lambda: (nobody, nobody))
+            def meets(chord: Array, met: Array) -> Array:
+                touches = strips.chains_touch(apart(claim[:, chord, slot])[:, None, None], claim)
+                return met | jnp.any(apart(elsewhere & touches))
 
+            crosses = jnp.any(apart(present & _crosses(box, speed[slot], boxes, speed)))
+            return ~for_each(Boxes(*claim).width[:, slot] >= 0, meets, crosses)
 
-def _first_come(boxes: Boxes, wanted: Bool[Array, " n"]) -> Bool[Array, " n"]:
-    """Those that touch no earlier box which has itself been kept."""
-    index = jnp.arange(len(wanted))
-    blocks = (separation(expand(boxes, 1), expand(boxes, 0)) <= 0) & (index[:, None] < index[None])
-    return lax.while_loop(
-        lambda kept: jnp.any(kept[0] != kept[1]),
-        lambda kept: (wanted & ~jnp.any(blocks & kept[0][:, None], axis=0), kept[0]),
-        (wanted, jnp.zeros_like(wanted)),
-    )[0]
+        joins = _and(has_place & hopeful[slot] & ~close, has_room)
+        return placed | (has_place & (slots == slot)), present | (joins & (slots == slot))
+
+    placed, present = for_each(wanted, visit, (jnp.zeros_like(wanted), in_fleet))
+    return placed, present & ~in_fleet
 
 
-def _has_room(
-    own: Movers, others: Movers, present: Array, obstacles: Boxes, in_the_way: Array, idm: IdmRules
-) -> Bool[Array, ""]:
-    """The tests of one vehicle against obstacles and the fleet. The dearest come last, if at all."""
-    footprint = expand(own.footprint, 1)
-    blocked = jnp.any(in_the_way & strips.chains_touch(footprint, expand(obstacles, 0)))
-    clash = strips.chains_touch(footprint, others.footprint)
-    blocked |= jnp.any(present & (clash | _too_close(own.box, own.speed, others.box, others.speed, idm)))
-    elsewhere = present & ~_in_lane(own.box, others.box)[0]
-
-    def meets(chord: Array, blocked: Array) -> Array:
-        return blocked | jnp.any(elsewhere[None] & (separation(pick(own.claim, chord), others.claim) <= 0))
-
-    blocked = for_each((own.claim.width >= 0) & ~blocked, meets, blocked)
-    return lax.cond(blocked, lambda: jnp.array(False), lambda: ~jnp.any(present & _crosses(own, others)))
+def _and(so_far: Bool[Array, ""], test: Callable[[], Array]) -> Bool[Array, ""]:
+    return lax.cond(so_far, test, lambda: so_far)
 
 
-def _crosses(own: Movers, others: Movers) -> Bool[Array, " slots"]:
+def _crosses(box: Boxes, speed: Values, others: Boxes, speeds: Slots) -> Mask:
     """Whether a vehicle that heads another way would be hit soon, if both kept their velocities."""
-    seen, times = others.box.seen_from(own.box), np.arange(0, CROSSING_S + DT / 2, DT, np.float32)[:, None]
+    seen, times = others.seen_from(box), np.arange(0, CROSSING_S + DT / 2, DT, np.float32)[:, None]
     later = expand(seen, 0).replace(
-        x=seen.x[None] + times * (others.speed * seen.cos - own.speed)[None],
-        y=seen.y[None] + times * (others.speed * seen.sin)[None],
+        x=seen.x[None] + times * (speeds * seen.cos - speed)[None],
+        y=seen.y[None] + times * (speeds * seen.sin)[None],
     )
-    hit = jnp.any(separation(own.box.seen_from(own.box), later) < -CROSSING_DEPTH_M, axis=0)
+    hit = fold(lax.min, separation(box.replace(x=0.0, y=0.0, cos=1.0, sin=0.0), later)) < -CROSSING_DEPTH_M
     return hit & (seen.cos < SAME_WAY_COS)
 
 

@@ -1,17 +1,16 @@
 """Reactive vehicles, and where their paths put them. Slots are the last axis of every array."""
 
-from typing import Any, Self, TypeVar
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import ratio, wrap
+from odyssey_jax.sim.reactive.slots import apart, count_true, row_of
 from odyssey_jax.world.fleet_tables import Rails
 
-T = TypeVar("T")
 Slots = Float[Array, " slots"]
 
 
@@ -34,14 +33,10 @@ class Path(struct.PyTreeNode):
         shift = jnp.broadcast_to(rails.first_knot[rail[-1:]], rail.shape)
         return cls(rail, jnp.zeros(rail.shape), jnp.zeros_like(rail), shift, rails.length[rail[-1]])
 
-    def leg_at(self, arc: Slots) -> Int[Array, " slots"]:
-        """The leg that holds each arc length."""
-        return jnp.sum(self.start[1:] <= arc[None], axis=0, dtype=jnp.int32)
-
     def locate(self, rails: Rails, arc: Slots) -> tuple[Slots, Slots, Slots, Int[Array, " slots"]]:
         """The x, y and heading at each arc length, within the path's ends, and the last knot before it."""
         arc = jnp.clip(arc, self.start[0], self.end)
-        leg = self.leg_at(arc)
+        leg = count_true(self.start[1:] <= arc[None])
         after = jnp.minimum(leg + 1, len(self.rail) - 1)
         rail, start = row_of(self.rail, leg), row_of(self.start, leg)
         length, intervals, first = rails.length[rail], rails.intervals[rail], rails.first_point[rail]
@@ -50,6 +45,7 @@ class Path(struct.PyTreeNode):
         point = jnp.where(on_link, intervals, jnp.clip(position.astype(jnp.int32), 0, intervals - 1))
         link_share = ratio(arc - start - length, row_of(self.start, after) - start - length)
         share = jnp.where(on_link, link_share, position - point)
+        share, point = apart((share, point))
         x, y, heading, knot = rails.points[first + point].T
         ahead = jnp.where(on_link, rails.first_point[row_of(self.rail, after)], first + point + 1)
         next_x, next_y, next_heading, _ = rails.points[ahead].T
@@ -67,64 +63,27 @@ class Fleet(struct.PyTreeNode):
     active: Bool[Array, " slots"]
     candidate: Int[Array, " slots"]
     run: Int[Array, " slots"]  # the part of its log that tells which way it meant to go
-    order: Int[Array, " slots"]  # rises in the order of joining
-    length: Slots
-    width: Slots
+    joined: Int[Array, " slots"]  # the tick. Slots give the order within one
     path: Path
-    arc: Slots  # it may run past the path's end, where the pose stays
+    arc: Slots  # it may run past the path's end, where the box stays
+    box: Boxes
+    knot: Int[Array, " slots"]  # the last one behind its centre
     speed: Slots
     accel: Slots
     speed_limit: Slots  # the last one on its path, or zero
-    stall: Float[Array, "3 slots"]  # where it last made headway, and the ticks since; -1 while it is due
-
-    @classmethod
-    def of(cls, **fields: Any) -> Self:
-        """Vehicles that have just joined."""
-        zeros = jnp.zeros_like(fields["speed"])
-        return cls(accel=zeros, stall=jnp.stack([zeros, zeros, zeros - 1]), **fields)
 
     @property
     def remaining(self) -> Slots:
         """The length of path ahead of the centre [m]."""
         return self.path.end - self.arc
 
-    def box(self, rails: Rails) -> Boxes:
-        """The bodies."""
-        x, y, heading, _ = self.path.locate(rails, self.arc)
-        return Boxes(x, y, jnp.cos(heading), jnp.sin(heading), self.length, self.width)
+    @property
+    def order(self) -> Int[Array, " slots"]:
+        """A number that rises in the order of joining."""
+        return self.joined * len(self.joined) + jnp.arange(len(self.joined))
 
-
-def row_of(table: Any, row: Int[Array, " slots"]) -> Array:
-    """One row's entry for each slot."""
-    return jnp.take_along_axis(table, row[None], axis=0, mode="promise_in_bounds")[0]
-
-
-def pick(tree: T, slot: Any) -> T:
-    """Index the slots of every array in a pytree."""
-    return jax.tree.map(lambda values: values[..., slot], tree)
-
-
-def join(*trees: T, axis: int = -1) -> T:
-    """Concatenate pytrees, by default along their slots."""
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=axis), *trees)
-
-
-def blend(chosen: Bool[Array, " slots"], if_true: T, if_false: T) -> T:
-    """`jnp.where` on the slots of whole pytrees."""
-    return jax.tree.map(lambda a, b: jnp.where(jnp.broadcast_to(chosen, b.shape), a, b), if_true, if_false)
-
-
-def expand(tree: T, axis: int | tuple[int, ...]) -> T:
-    """Give every array of a pytree new axes, to broadcast."""
-    return jax.tree.map(lambda values: jnp.expand_dims(values, axis), tree)
-
-
-def nth_true(mask: Bool[Array, " n"], rank: Int[Array, " m"]) -> Int[Array, " m"]:
-    """The index of the true entry with each rank, or the last index where there are too few."""
-    found = jnp.sum(ranks(mask)[None] <= rank[:, None], axis=1, dtype=jnp.int32)
-    return jnp.minimum(found, len(mask) - 1)
-
-
-def ranks(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
-    """How many entries are true up to and including each."""
-    return jnp.cumsum(mask, dtype=jnp.int32)
+    def at(self, arc: Slots, rails: Rails) -> Self:
+        """The vehicles at other places along their paths."""
+        x, y, heading, knot = apart(self.path.locate(rails, arc))
+        box = self.box.replace(x=x, y=y, cos=jnp.cos(heading), sin=jnp.sin(heading))
+        return self.replace(arc=arc, box=apart(box), knot=knot)

@@ -11,8 +11,9 @@ from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.loops import last_true, one_by_one
 from odyssey_jax.scene.types import Light
-from odyssey_jax.sim.reactive.fleet import Fleet, Slots, expand, pick, row_of
+from odyssey_jax.sim.reactive.fleet import Fleet, Slots
 from odyssey_jax.sim.reactive.routes import Lights, light_of
+from odyssey_jax.sim.reactive.slots import Packed, apart, first_where
 from odyssey_jax.sim.reactive.strips import chain_distance, chains_touch
 from odyssey_jax.world.fleet_tables import REMEMBERED_LEGS, Rails
 
@@ -20,18 +21,6 @@ NONE = -1
 _BLOCK = 16  # vehicles that search together
 _INDEX_BITS = 11
 _NO_KEY = 0x7F000000
-
-
-class Seekers(NamedTuple):
-    """The vehicles that look for a leader."""
-
-    active: Bool[Array, " slots"]
-    body: Int[Array, " slots"]  # its own place among the `Bodies`
-    order: Int[Array, " slots"]
-    corridor: Boxes
-    footprint: Boxes
-    bounds: Boxes  # around the footprint
-    nearer_than: Slots
 
 
 class Bodies(NamedTuple):
@@ -42,68 +31,69 @@ class Bodies(NamedTuple):
 
     present: Bool[Array, " bodies"]
     order: Int[Array, " bodies"]  # a vehicle sees those of a lower order after their move
-    bounds: Boxes
-    shapes: Boxes
+    bounds: Packed
+    shapes: Packed
 
 
-def red_light_gap(fleet: Fleet, corridor: Boxes, footprint: Boxes, rails: Rails, lights: Lights) -> Slots:
+def red_light_gap(fleet: Fleet, corridor: Packed, footprint: Packed, rails: Rails, lights: Lights) -> Slots:
     """The gap to the next stop line that is red for each vehicle, or `FAR`."""
     rail = fleet.path.rail[-REMEMBERED_LEGS:]
-    stops = Boxes(*jnp.moveaxis(rails.stop_box[rail], -1, 0))
-    red = (light_of(rail, rails, lights) == Light.RED) & (stops.length > 0)
-    red &= jnp.any(separation(expand(corridor, 1), expand(stops, 0)) <= 0, axis=0)
-    first = jnp.min(jnp.where(red, jnp.arange(REMEMBERED_LEGS)[:, None], REMEMBERED_LEGS - 1), axis=0)
-    stop = Boxes(*rails.stop_box[row_of(rail, first)].T[:, None])
-    return jnp.where(jnp.any(red, axis=0), chain_distance(footprint, stop), FAR)
+    stops = apart(jnp.moveaxis(apart(rails.stop_box[rail]), -1, 0))
+    red = apart(light_of(rail, rails, lights) == Light.RED) & (Boxes(*stops).length > 0)
+    first = first_where(red & chains_touch(corridor[:, :, None], stops[:, None]), rail)
+    stop = apart(rails.stop_box[first].T[:, None])
+    return jnp.where(first >= 0, chain_distance(footprint, stop), FAR)
 
 
-def find(seekers: Seekers, bodies: Bodies) -> tuple[Int[Array, " slots"], Slots]:
-    """Each leader's column in `bodies.shapes`, or `NONE`, and the gap to it [m]."""
-    leader, gap = _search(seekers, bodies)
-    again = chain_distance(seekers.footprint, pick(bodies.shapes, leader))
-    return leader, jnp.where(leader == NONE, seekers.nearer_than, _with_slope_of(gap, again))
+def find(corridor: Packed, bodies: Bodies, nearer_than: Slots) -> tuple[Int[Array, " slots"], Slots]:
+    """Each vehicle's leader, as a column of `bodies.shapes` or `NONE`, and the gap to it [m]."""
+    leader, gap = _search(corridor, bodies, nearer_than)
+    again = chain_distance(bodies.shapes[..., 1 : 1 + len(gap)], bodies.shapes[..., leader])
+    return leader, jnp.where(leader == NONE, nearer_than, _with_slope_of(gap, again))
 
 
 @one_by_one
-def _search(seekers: Seekers, bodies: Bodies) -> tuple[Int[Array, " slots"], Slots]:
+def _search(corridor: Packed, bodies: Bodies, nearer_than: Slots) -> tuple[Int[Array, " slots"], Slots]:
     def block(number: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        some = jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, number * _BLOCK, _BLOCK, axis=-1), seekers)
-        return jax.tree.map(
-            lambda column, part: lax.dynamic_update_slice_in_dim(column, part, number * _BLOCK, 0),
-            found,
-            _nearest_first(some, bodies),
-        )
+        start = number * _BLOCK
+        part = _nearest_first(_block_of(corridor, start), 1 + start, bodies, _block_of(nearer_than, start))
+        return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0), found, part)
 
-    blocks = (last_true(seekers.active) + _BLOCK) // _BLOCK
-    return lax.fori_loop(0, blocks, block, (jnp.full_like(seekers.body, NONE), seekers.nearer_than))
+    blocks = (last_true(bodies.present[1 : 1 + len(nearer_than)]) + _BLOCK) // _BLOCK
+    return lax.fori_loop(0, blocks, block, (jnp.full(nearer_than.shape, NONE), nearer_than))
 
 
-def _nearest_first(seekers: Seekers, bodies: Bodies) -> tuple[Int[Array, " block"], Float[Array, " block"]]:
+def _nearest_first(
+    corridor: Packed, first_body: Int[Array, ""], bodies: Bodies, nearer_than: Float[Array, " block"]
+) -> tuple[Int[Array, " block"], Float[Array, " block"]]:
     """Bounding boxes give a lower bound of each gap. Exact tests go on until no bound is below the best."""
-    count, bounds = len(bodies.present), expand(bodies.bounds, 1)
-    body = jnp.arange(count)[:, None]
-    near = jnp.any(separation(expand(seekers.corridor, 1), expand(bounds, 0)) <= 0, axis=0)
-    near &= bodies.present[:, None] & seekers.active[None] & (body != seekers.body[None])
-    least = jnp.maximum(separation(expand(seekers.bounds, 0), bounds), 0)
+    own, count = (
+        apart(jax.tree.map(lambda values: _block_of(values, first_body), bodies)),
+        len(bodies.present),
+    )
+    body, own_body = jnp.arange(count)[None], first_body + jnp.arange(_BLOCK)[:, None]
+    near = chains_touch(corridor[..., None], bodies.bounds[:, None, None])
+    near &= bodies.present[None] & own.present[:, None] & (body != own_body)
+    least = jnp.maximum(separation(Boxes(*own.bounds[..., None]), Boxes(*bodies.bounds[:, None])), 0)
     # With the index in the low bits of the distance, one integer minimum finds both.
-    keys = jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY)
-
-    def undecided(carry: tuple[Array, Array, Array]) -> Bool[Array, ""]:
-        key, _, gap = carry
-        return jnp.any(key < _bits(gap))
+    keys = apart(jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY))
 
     def test(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         key, leader, gap = carry
-        index = key & (1 << _INDEX_BITS) - 1
-        index = jnp.where(bodies.order[index] < seekers.order, index + count - 1, index)
-        shape = pick(bodies.shapes, index)
-        distance = chain_distance(seekers.footprint, shape)
-        leads = (key < _NO_KEY) & (distance < gap) & chains_touch(seekers.corridor, shape)
-        key = jnp.min(jnp.where(keys > key[None], keys, _NO_KEY), axis=0)
+        index = jnp.where(key < _NO_KEY, key & (1 << _INDEX_BITS) - 1, 0)
+        index = apart(jnp.where(bodies.order[index] < own.order, index + count - 1, index))
+        shape = apart(bodies.shapes[..., index])
+        distance = chain_distance(own.shapes, shape)
+        leads = apart((key < _NO_KEY) & (distance < gap) & chains_touch(corridor, shape))
+        key = jnp.min(apart(jnp.where(keys > key[:, None], keys, _NO_KEY)), axis=1)
         return key, jnp.where(leads, index, leader), jnp.where(leads, distance, gap)
 
-    start = jnp.min(keys, axis=0), jnp.full_like(seekers.body, NONE), seekers.nearer_than
-    return lax.while_loop(undecided, test, start)[1:]
+    start = jnp.min(keys, axis=1), jnp.full(_BLOCK, NONE), nearer_than
+    return lax.while_loop(lambda carry: jnp.any(carry[0] < _bits(carry[2])), test, start)[1:]
+
+
+def _block_of(values: Array, start: Int[Array, ""]) -> Array:
+    return apart(lax.dynamic_slice_in_dim(values, start, _BLOCK, axis=-1, allow_negative_indices=False))
 
 
 def _bits(distance: Float[Array, "..."]) -> Int[Array, "..."]:

@@ -5,71 +5,84 @@ vehicle gets to does not depend on its leader, only its next speed does. So all 
 each sees the earlier ones in their new places, at the speed that their last acceleration leads to.
 """
 
-import jax
+from typing import NamedTuple
+
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes
-from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.rules import Rules
 from odyssey_jax.sim import idm
 from odyssey_jax.sim.reactive import leaders, routes, strips
-from odyssey_jax.sim.reactive.fleet import Fleet, expand, join
+from odyssey_jax.sim.reactive.fleet import Fleet, Slots
+from odyssey_jax.sim.reactive.slots import Packed, apart, pack
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.fleet_tables import Rails
 
 _LAST = 2**31 - 1  # the order of a body that does not move with the fleet
 
 
-def move(
-    fleet: Fleet,
-    box: Boxes,
-    ego: Ego,
-    obstacles: Actors,
-    rails: Rails,
-    lights: routes.Lights,
-    rules: Rules,
-    dt: Float[Array, ""],
-) -> tuple[Fleet, Boxes]:
-    """The fleet and its boxes `dt` seconds later."""
-    line = strips.outline(fleet, rails)
-    moved = fleet.replace(
-        arc=fleet.arc + dt * fleet.speed, speed=jnp.maximum(fleet.speed + dt * fleet.accel, 0)
-    )
-    moved_box = moved.box(rails)
-    footprint = strips.footprint(line, fleet, box, rules.idm.headway_s)
-    moved_footprint = strips.footprint(line, moved, moved_box, rules.idm.headway_s)
-    bounds = strips.bounding_box(
-        join(footprint, moved_footprint, axis=0), _chord_frame(line, fleet, box, rules)
-    )
+class Layout(NamedTuple):
+    """The ground that the fleet takes up and looks at on one tick."""
 
-    corridor = strips.corridor(line, fleet, box)
-    red_gap = leaders.red_light_gap(fleet, corridor, footprint, rails, lights)
-    body, ego_box = 1 + jnp.arange(len(fleet.arc)), expand(ego.box, 0)
-    seekers = leaders.Seekers(fleet.active, body, fleet.order, corridor, footprint, bounds, red_gap)
+    line: strips.Outline
+    corridor: Packed
+    footprints: Float[Array, "6 boxes 2 slots"]  # before and after the move
+    moved: Fleet
+
+    @property
+    def footprint(self) -> Packed:
+        """Before the move."""
+        return self.footprints[:, :, 0]
+
+
+class Lead(NamedTuple):
+    """What each vehicle follows."""
+
+    body: Int[Array, " slots"]  # 0 for the ego, 1 + its slot for a vehicle, more for an obstacle, or `NONE`
+    gap: Slots
+    speed: Slots  # along the follower's heading
+
+
+def lay_out(fleet: Fleet, routed: Fleet, rails: Rails, rules: Rules, dt: Float[Array, ""]) -> Layout:
+    """`routed` is `fleet` with its paths extended."""
+    moved = routed.at(routed.arc + dt * fleet.speed, rails)
+    moved = moved.replace(speed=jnp.maximum(fleet.speed + dt * fleet.accel, 0))
+    line = strips.outline(routed, rails)
+    footprints = strips.footprints(line, (fleet, moved), rules.idm.headway_s)
+    return Layout(line, strips.corridor(line, routed), footprints, moved)
+
+
+def lead(fleet: Fleet, layout: Layout, ego: Ego, obstacles: Actors, stop_gap: Slots) -> Lead:
+    """The leaders. Without one, a vehicle heads for the stop line at `stop_gap`, or else for its path's end."""
+    ego_box, standing, pieces = pack(ego.box)[:, None], pack(obstacles.box), layout.footprints.shape[1]
+    ego_shape, standing_shapes = (jnp.repeat(boxes[:, None], pieces, axis=1) for boxes in (ego_box, standing))
+    shapes = [ego_shape, layout.footprint, standing_shapes, layout.footprints[:, :, 1]]
     bodies = leaders.Bodies(
         present=jnp.concatenate([jnp.ones(1, bool), fleet.active, obstacles.present]),
         order=jnp.pad(fleet.order, (1, len(obstacles.id)), constant_values=_LAST),
-        bounds=join(ego_box, bounds, obstacles.box),
-        shapes=join(_as_chain(ego_box), footprint, _as_chain(obstacles.box), moved_footprint),
+        bounds=jnp.concatenate([ego_box, strips.bounding_box(layout.footprints), standing], axis=-1),
+        shapes=jnp.concatenate(apart(shapes), axis=-1),
     )
-    leader, gap = leaders.find(seekers, bodies)
+    column, gap = leaders.find(layout.corridor, bodies, stop_gap)
 
-    speeds = jnp.concatenate([ego.center_speed[None], fleet.speed, jnp.zeros(len(obstacles.id)), moved.speed])
-    alignment = bodies.shapes.cos[0, leader] * box.cos + bodies.shapes.sin[0, leader] * box.sin
-    leader_speed = jnp.where(leader == leaders.NONE, 0, speeds[leader] * alignment)
-    gap = jnp.where(gap < FAR, gap, fleet.remaining - fleet.length / 2)
-    accel = idm.acceleration(fleet.speed, routes.desired_speed(fleet, rules), gap, leader_speed, rules.idm)
-    return moved.replace(speed=jnp.maximum(fleet.speed + dt * accel, 0), accel=accel), moved_box
-
-
-def _chord_frame(line: strips.Outline, fleet: Fleet, box: Boxes, rules: Rules) -> Boxes:
-    """The direction from the centre to the front of the footprint, which gives the tightest bounds."""
-    x, y = line.at((fleet.arc + fleet.length / 2 + rules.idm.headway_s * fleet.speed)[None])
-    dx, dy = x[0] - box.x + box.cos * fleet.length / 2, y[0] - box.y + box.sin * fleet.length / 2
-    return box.replace(cos=ratio(dx, norm(dx, dy), if_zero=1.0), sin=ratio(dy, norm(dx, dy)))
+    speeds = [ego.center_speed[None], fleet.speed, jnp.zeros(len(obstacles.id)), layout.moved.speed]
+    leader, count = Boxes(*bodies.shapes[:, 0, column]), len(bodies.present)
+    speed = jnp.concatenate(speeds)[column] * (leader.cos * fleet.box.cos + leader.sin * fleet.box.sin)
+    return Lead(
+        body=jnp.where(column < count, column, column - count + 1),
+        gap=jnp.where(gap < FAR, gap, fleet.remaining - fleet.box.length / 2),
+        speed=jnp.where(column == leaders.NONE, 0, speed),
+    )
 
 
-def _as_chain(boxes: Boxes) -> Boxes:
-    return jax.tree.map(lambda values: jnp.tile(values[None], (1 + strips.PIECES, 1)), boxes)
+def move(fleet: Fleet, layout: Layout, ahead: Lead, rules: Rules, dt: Float[Array, ""]) -> Fleet:
+    """The fleet `dt` seconds later."""
+    accel = idm.acceleration(
+        fleet.speed, routes.desired_speed(fleet, rules), ahead.gap, ahead.speed, rules.idm
+    )
+    accel = apart(accel)
+    return layout.moved.replace(
+        active=fleet.active, speed=jnp.maximum(fleet.speed + dt * accel, 0), accel=accel
+    )

@@ -9,8 +9,9 @@ from odyssey_jax.geometry.frames import norm
 from odyssey_jax.loops import any_in_batch
 from odyssey_jax.rules import Rules
 from odyssey_jax.scene.types import Light
-from odyssey_jax.sim.reactive.fleet import Fleet, Path, Slots, blend, row_of
-from odyssey_jax.world.fleet_tables import INTENT_FIT_M, INTENT_MARGIN_M, LANE_BITS, Intents, Rails
+from odyssey_jax.sim.reactive.fleet import Fleet, Path, Slots
+from odyssey_jax.sim.reactive.slots import apart, blend, count_true, first_where, fold
+from odyssey_jax.world.fleet_tables import INTENT_FIT_M, INTENT_MARGIN_M, RUNS_PER_WORD, Intents, Rails
 
 Lights = Int8[Array, " signals"]
 
@@ -46,7 +47,7 @@ def extend(
 
     def append(carry: tuple[Path, Array, Array]) -> tuple[Path, Array, Array]:
         path, short, grown = carry
-        rail = _choose(path.rail[-1], fleet.run, rails, intents, lights)
+        rail = _choose(path.rail[-1], jnp.maximum(fleet.run, 0), rails, intents, lights)
         grows = short & (rail >= 0)
         path = blend(grows, _appended(path, rail, rails), path)
         fits = path.start[0] <= arc
@@ -70,21 +71,23 @@ def _choose(
     last: Int[Array, " slots"], run: Int[Array, " slots"], rails: Rails, intents: Intents, lights: Lights
 ) -> Int[Array, " slots"]:
     """The open successor that the log took, else the straightest that is not red, else -1."""
-    options = rails.successors[last].T
-    light = light_of(options, rails, lights)
-    allowed = (options >= 0) & ~(rails.signalled[options] & (light == Light.UNKNOWN))
-    distance = jnp.where(allowed, _logged_distances(intents, run << LANE_BITS | rails.lane[last]), jnp.inf)
-    best = jnp.min(distance, axis=0, keepdims=True)
+    options = apart(rails.successors[last].T)
+    light, signalled = apart((light_of(options, rails, lights), rails.signalled[options]))
+    allowed = (options >= 0) & ~(signalled & (light == Light.UNKNOWN))
+    distance = apart(jnp.where(allowed, _logged_distances(intents, rails.lane[last], run), jnp.inf))
+    best = apart(fold(lax.min, distance))[None]
     rivals = distance < best + INTENT_MARGIN_M
-    clear = (best <= INTENT_FIT_M) & (jnp.sum(rivals, axis=0, keepdims=True) == 1)
-    usable = jnp.where(clear, rivals, allowed & (light != Light.RED))
-    branch = jnp.min(jnp.where(usable, jnp.arange(len(options))[:, None], len(options) - 1), axis=0)
-    return jnp.where(jnp.any(usable, axis=0), row_of(options, branch), -1)
+    clear = (best <= INTENT_FIT_M) & (count_true(rivals)[None] == 1)
+    return first_where(jnp.where(clear, rivals, allowed & (light != Light.RED)), options)
 
 
-def _logged_distances(intents: Intents, key: Int[Array, " slots"]) -> Float[Array, "branches slots"]:
-    row = jnp.searchsorted(intents.key, key)
-    return jnp.where((intents.key[row] == key)[None], intents.distance[row].T, jnp.inf)
+def _logged_distances(
+    intents: Intents, lane: Int[Array, " slots"], run: Int[Array, " slots"]
+) -> Float[Array, "branches slots"]:
+    bits, first = intents.index[lane, lax.div(run, RUNS_PER_WORD)].T
+    bit = 1 << lax.rem(run, RUNS_PER_WORD)
+    row = first + lax.population_count(bits & bit - 1)
+    return jnp.where((bits & bit != 0)[None], intents.distance[row].T, jnp.inf)
 
 
 def _appended(path: Path, rail: Int[Array, " slots"], rails: Rails) -> Path:

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.geometry.segments import FAR
-from odyssey_jax.sim.reactive.fleet import Fleet, Slots, expand, join
+from odyssey_jax.sim.reactive.fleet import Fleet, Slots
+from odyssey_jax.sim.reactive.slots import Packed, apart, expand, fold, pack
 from odyssey_jax.world.fleet_tables import Rails
 
 CHORDS = 12  # of a corridor. A straight lane takes one, and a turn at a junction about six
@@ -19,95 +21,115 @@ Points = Float[Array, "points slots"]
 
 
 class Outline(NamedTuple):
-    """The next knots of each path, from behind the vehicle on. The path's last knot repeats."""
+    """The next knots of each path, from the last behind the vehicle's centre. The path's last knot repeats."""
 
     x: Points
     y: Points
     arc: Points
 
-    def at(self, arc: Points) -> tuple[Points, Points]:
-        """The points at these arc lengths, clamped to the outline's ends."""
-        per_metre = 1 / jnp.maximum(jnp.diff(self.arc, axis=0), 1e-6)
-        share = jnp.clip((arc[None] - self.arc[:-1, None]) * per_metre[:, None], 0, 1)
-        x, y = (v[:1] + jnp.sum(share * jnp.diff(v, axis=0)[:, None], axis=0) for v in (self.x, self.y))
-        return x, y
+    def sample(self, start: Float[Array, "... slots"], end: Float[Array, "... slots"]) -> tuple[Array, Array]:
+        """The ends of equal pieces between two arc lengths, on a new first axis."""
+        start, end = (
+            jnp.minimum(arc, jnp.broadcast_to(self.arc[-1], arc.shape))[None] for arc in (start, end)
+        )
+        shares = np.linspace(0, 1, PIECES + 1, dtype=np.float32).reshape(-1, *[1] * (start.ndim - 1))
+        arc, span = apart((start + shares * (end - start), jnp.diff(self.arc, axis=0)))
+        leading = tuple(range(1, arc.ndim))
+        share = jnp.clip(
+            arc[None] - jnp.expand_dims(self.arc[:-1], leading), 0, jnp.expand_dims(span, leading)
+        )
 
-    def strip(self, start: Slots, end: Slots, width: Slots, pieces: int = PIECES) -> Boxes:
-        """The path between two arc lengths, in equal pieces."""
-        start, end = (jnp.clip(arc, self.arc[0], self.arc[-1])[None] for arc in (start, end))
-        share = np.linspace(0, 1, pieces + 1, dtype=np.float32)[:, None]
-        return chain(*self.at(start + share * (end - start)), width)
+        def along(values: Points) -> Array:
+            slope = jnp.expand_dims(apart(jnp.diff(values, axis=0) / jnp.maximum(span, 1e-6)), leading)
+            return sum(jnp.unstack(share * slope), jnp.broadcast_to(values[0], arc.shape))
+
+        return apart((along(self.x), along(self.y)))
 
 
 def outline(fleet: Fleet, rails: Rails) -> Outline:
     """The outline of each vehicle's path."""
-    path = fleet.path
-    knot = path.locate(rails, fleet.arc - fleet.length / 2)[3][None] + jnp.arange(CHORDS + 1)[:, None]
-    reached = path.first_knot[:, None] <= knot[None]
-    start = jnp.max(jnp.where(reached, path.start[:, None], 0), axis=0)
-    steps = jnp.diff(path.knot_shift, axis=0, prepend=0)
-    row = knot + jnp.sum(jnp.where(reached, steps[:, None], 0), axis=0)
-    row = jnp.where(reached[-1], jnp.minimum(row, rails.last_knot[path.rail[-1:]]), row)
-    x, y, arc = jnp.moveaxis(rails.knots[row], -1, 0)
-    return Outline(x, y, start + arc)
+    path, knot = fleet.path, fleet.knot[None] + jnp.arange(CHORDS + 1)[:, None]
+    start, shift = path.start[:1], path.knot_shift[:1]
+    for leg in range(1, len(path.rail)):
+        reached = path.first_knot[leg][None] <= knot
+        start = jnp.where(reached, path.start[leg][None], start)
+        shift = jnp.where(reached, path.knot_shift[leg][None], shift)
+    last = apart(rails.last_knot[path.rail[-1:]])
+    row, start = apart((jnp.where(reached, jnp.minimum(knot + shift, last), knot + shift), start))
+    x, y, arc = jnp.moveaxis(apart(rails.knots[row]), -1, 0)
+    return apart(Outline(x, y, start + arc))
 
 
-def chain(x: Points, y: Points, width: Slots) -> Boxes:
-    """A box from each point to the next. One without length is put far away, where it touches nothing."""
+def chain(x: Array, y: Array, width: Slots) -> Packed:
+    """A box from each point to the next. One without length has a negative width, and touches nothing."""
     dx, dy = jnp.diff(x, axis=0), jnp.diff(y, axis=0)
-    length = norm(dx, dy)
-    middle = jnp.where(length > 1e-3, x[:-1] + dx / 2, FAR), y[:-1] + dy / 2
-    width = jnp.where(length > 1e-3, width[None], -FAR)
-    return Boxes(*middle, ratio(dx, length, if_zero=1.0), ratio(dy, length), length, width)
+    length = apart(norm(dx, dy))
+    width = jnp.where(length > 1e-3, jnp.broadcast_to(width, length.shape), -FAR)
+    cos, sin = ratio(dx, length, if_zero=1.0), ratio(dy, length)
+    return pack(Boxes(x[:-1] + dx / 2, y[:-1] + dy / 2, cos, sin, length, width))
 
 
-def corridor(line: Outline, fleet: Fleet, box: Boxes) -> Boxes:
+def corridor(line: Outline, fleet: Fleet) -> Packed:
     """The path from each vehicle's centre on, as wide as the vehicle."""
-    ahead = line.arc > fleet.arc[None]
-    return chain(jnp.where(ahead, line.x, box.x[None]), jnp.where(ahead, line.y, box.y[None]), fleet.width)
+    ahead, box = line.arc > fleet.arc[None], fleet.box
+    x, y = apart((jnp.where(ahead, line.x, box.x[None]), jnp.where(ahead, line.y, box.y[None])))
+    return chain(x, y, box.width)
 
 
-def footprint(line: Outline, fleet: Fleet, box: Boxes, headway_s: float) -> Boxes:
-    """The body, then the strip from its rear to where its front will be after the headway."""
-    front = fleet.arc + fleet.length / 2 + headway_s * fleet.speed
-    return join(expand(box, 0), line.strip(fleet.arc - fleet.length / 2, front, fleet.width), axis=0)
+def footprints(
+    line: Outline, fleets: tuple[Fleet, ...], headway_s: float
+) -> Float[Array, "6 boxes fleets slots"]:
+    """For several states of one fleet: the body, then the strip from its centre to its front after the headway."""
+    arc, end, speed = (
+        jnp.vstack(rows) for rows in zip(*((f.arc, f.path.end, f.speed) for f in fleets), strict=True)
+    )
+    size = fleets[0].box
+    front = jnp.minimum(arc + size.length[None] / 2 + headway_s * speed, end)
+    strip = chain(*line.sample(jnp.minimum(arc, end), front), size.width)
+    bodies = jnp.concatenate([pack(fleet.box)[:, None] for fleet in fleets], axis=1)
+    return apart(jnp.concatenate([apart(bodies[:, None]), strip], axis=1))
 
 
-def bounding_box(pieces: Boxes, frame: Boxes) -> Boxes:
-    """The box around each chain that lies along `frame`."""
-    seen, real = pieces.seen_from(expand(frame, 0)), pieces.width >= 0
+def bounding_box(footprints: Float[Array, "6 boxes fleets slots"]) -> Packed:
+    """A box around all of each vehicle's footprints. It lies along the middle of the strip, to be tight."""
+    frame, pieces = Boxes(*footprints[:, PIECES // 2, 0]), Boxes(*footprints)
+    seen, real = pieces.seen_from(expand(frame, (0, 1))), pieces.width >= 0
     cos, sin = jnp.abs(seen.cos), jnp.abs(seen.sin)
+    length, width = seen.length * cos + seen.width * sin, seen.length * sin + seen.width * cos
+    sides = np.array([1, -1], np.float32)[:, None]
 
-    def span(centre: Points, size: Points) -> tuple[Slots, Slots]:
-        low = jnp.min(jnp.where(real, centre - size / 2, FAR), axis=0)
-        high = jnp.max(jnp.where(real, centre + size / 2, -FAR), axis=0)
-        return (low + high) / 2, high - low
+    def span(centre: Array, size: Array) -> tuple[Slots, Slots]:
+        reach = jnp.where(
+            real[:, :, None], sides[None, None] * centre[:, :, None] + size[:, :, None] / 2, -FAR
+        )
+        high, low = apart(fold(lax.max, reach, 2))
+        return (high - low) / 2, high + low
 
-    x, length = span(seen.x, seen.length * cos + seen.width * sin)
-    y, width = span(seen.y, seen.length * sin + seen.width * cos)
+    (x, length), (y, width) = span(seen.x, length), span(seen.y, width)
     centre = frame.x + x * frame.cos - y * frame.sin, frame.y + x * frame.sin + y * frame.cos
-    return Boxes(*centre, frame.cos, frame.sin, length, width)
+    return pack(Boxes(*centre, frame.cos, frame.sin, length, width))
 
 
-def chains_touch(a: Boxes, b: Boxes) -> Bool[Array, "..."]:
-    """Whether any box of one chain touches any of the other. The chains run along the first axis."""
-    return jnp.any(separation(expand(a, 1), expand(b, 0)) <= 0, axis=(0, 1))
+def chains_touch(a: Packed, b: Packed) -> Bool[Array, "..."]:
+    """Whether any box of one chain touches any of the other. Chains run along the axis after the fields."""
+    return fold(lax.min, separation(Boxes(*a[:, :, None]), Boxes(*b[:, None])), 2) <= 0
 
 
-def chain_distance(a: Boxes, b: Boxes) -> Float[Array, "..."]:
+def chain_distance(a: Packed, b: Packed) -> Float[Array, "..."]:
     """The distance between two chains [m]; zero if they touch."""
-    a, b = expand(a, 1), expand(b, 0)
-    square = jnp.minimum(_corner_square(a, b), _corner_square(b, a))
-    square = jnp.min(jnp.where(separation(a, b) > 0, square, 0), axis=(0, 1))
-    return jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
+    one, other = Boxes(*a[:, :, None]), Boxes(*b[:, None])
+    square = jnp.minimum(_corner_square(one, other), _corner_square(other, one))
+    square = jnp.where(separation(one, other) > 0, square, 0)
+    square = fold(lax.min, jnp.where(jnp.minimum(one.width, other.width) < 0, FAR * FAR, square), 2)
+    return apart(jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0))
 
 
 def _corner_square(box: Boxes, other: Boxes) -> Float[Array, "..."]:
     """The squared distance from a box to the nearest corner of another."""
     seen, square = other.seen_from(box), jnp.inf
     for ahead, left in ((0.5, 0.5), (-0.5, 0.5), (-0.5, -0.5), (0.5, -0.5)):
-        x = seen.x + ahead * seen.length * seen.cos - left * jnp.maximum(seen.width, 0) * seen.sin
-        y = seen.y + ahead * seen.length * seen.sin + left * jnp.maximum(seen.width, 0) * seen.cos
+        x = seen.x + ahead * seen.length * seen.cos - left * seen.width * seen.sin
+        y = seen.y + ahead * seen.length * seen.sin + left * seen.width * seen.cos
         x, y = jnp.maximum(jnp.abs(x) - box.length / 2, 0), jnp.maximum(jnp.abs(y) - box.width / 2, 0)
         square = jnp.minimum(square, x * x + y * y)
     return square

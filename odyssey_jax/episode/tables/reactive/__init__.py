@@ -24,22 +24,22 @@ def reactive_tables(scene: Scene, sections: Cut, reach: shapely.Geometry, rules:
     logs = candidates.candidate_logs(scene, roles, sections, rules)
     snaps, found = candidates.snap(logs, net), intents.distances(net, logs.runs())
     standing = hand_off.standing_boxes(scene, roles, section)
-    first_fleet, merges = hand_off.hand_off(scene, standing, logs, snaps, net, found, rules)
+    first_fleet, merges, refused = hand_off.hand_off(scene, standing, logs, snaps, net, found, rules)
 
     lines = np.array([*net.lines, *(shapely.LineString(merge.poses[:, :2]) for merge in merges)], object)
     widest = logs.size[snaps.fits, 1].max(initial=0)
     shown = [
         *logged.showings(scene, roles, sections, section),
-        *logged.warm_up_showings(logs, first_fleet.refused, sections),
+        *logged.warm_up_showings(logs, refused, sections),
     ]
-    count = len(sections.boundary)
+    count, rail_table = len(sections.boundary), rails.rail_table(scene, net, merges)
     return Reactive(
         logged=build_reel(scene, count, shown),
         obstacles=build_reel(scene, count, logged.obstacles(scene, roles, sections, section, lines, widest)),
-        rails=rails.rail_table(scene, net, merges),
-        intents=intents.intent_table(found),
+        rails=rail_table,
+        intents=intents.intent_table(found, len(net.lanes), logs.run.max(initial=0)),
         candidates=logs.table,
-        starts=candidates.start_table(scene, logs, snaps),
+        starts=candidates.start_table(scene, logs, snaps, rail_table),
         hand_off=first_fleet,
         is_candidate=np.isin(np.arange(len(roles)), logs.table.track),
         gates_ahead=bool(scene.provenance.get("reactive_ahead_gate", True)),

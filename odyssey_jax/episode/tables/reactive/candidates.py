@@ -6,14 +6,15 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from odyssey_jax.episode.tables.frame import origin
-from odyssey_jax.episode.tables.reactive.intents import run_begins
+from odyssey_jax.episode.tables.reactive.intents import number_runs
 from odyssey_jax.episode.tables.reactive.lanes import LaneNet, Snaps
 from odyssey_jax.episode.tables.reels import Role, first_poses
 from odyssey_jax.episode.tables.sections import Cut
 from odyssey_jax.geometry import polyline
+from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.rules import DT, FleetRules
 from odyssey_jax.scene.types import Scene, Track
-from odyssey_jax.world.fleet_tables import Candidates, Starts
+from odyssey_jax.world.fleet_tables import Candidates, Rails, Starts
 
 SHORTEST_DRIVE_M = 3.0  # a vehicle that is logged over no more than this never appears
 MAX_SPEED_MPS = 40.0  # a faster one is a glitch of the log, and starts from rest
@@ -35,8 +36,8 @@ class Logs:
     motion: Float[np.ndarray, "rows 2"]  # what a start speed is taken from
 
     def runs(self) -> list[polyline.Points]:
-        """The positions of each unbroken run."""
-        return np.split(self.xy, np.flatnonzero(np.diff(self.run)) + 1) if len(self.run) else []
+        """The positions of each unbroken run, from number 1 on."""
+        return [self.xy[self.run == number] for number in range(1, self.run.max(initial=0) + 1)]
 
     def speed_along(self, heading: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
         """The start speed on each row, for a vehicle with this heading."""
@@ -65,7 +66,7 @@ def candidate_logs(scene: Scene, roles: list[Role], sections: Cut, rules: FleetR
         candidate=candidate,
         age=joined([track.rows for track in tracks]) + (first_age - first)[candidate],
         pose=joined([np.arange(poses[number], poses[number + 1]) for number in numbers]),
-        run=np.cumsum(joined([run_begins(track) for track in tracks])) - 1,
+        run=number_runs(tracks),
         xy=joined([track.xy for track in tracks], 2),
         heading=joined([track.heading for track in tracks]),
         size=joined([track.size[:, :2] for track in tracks], 2),
@@ -80,16 +81,20 @@ def snap(logs: Logs, net: LaneNet) -> Snaps:
     return snaps._replace(fits=snaps.fits & np.all(logs.size > 0, axis=1))
 
 
-def start_table(scene: Scene, logs: Logs, snaps: Snaps) -> Starts:
+def start_table(scene: Scene, logs: Logs, snaps: Snaps, rails: Rails) -> Starts:
     """A row for every row of every candidate's life, gaps included."""
     count = logs.table.rows.sum()
     row = (logs.table.first_start - logs.table.first_age)[logs.candidate] + logs.age
-    pose, place, state = np.full(count, -1), np.zeros((count, 2), int), np.zeros((count, 8))
+    xy, place, state = np.full((count, 2), FAR), np.zeros((count, 4), int), np.zeros((count, 8))
     box = [snaps.pose[:, :2] - origin(scene), polyline.direction(snaps.pose[:, 2]), logs.size]
-    pose[row] = logs.pose
-    place[row] = np.column_stack([snaps.lane, np.where(snaps.fits, logs.run, -1)])
+    knot, lane = np.zeros_like(row), snaps.lane[snaps.fits]
+    share = np.minimum(snaps.arc[snaps.fits] / rails.length[lane], 1)
+    point = rails.first_point[lane] + (share * rails.intervals[lane]).astype(int)
+    knot[snaps.fits] = rails.points[point, 3] - rails.first_knot[lane]
+    xy[row] = logs.xy - origin(scene)
+    place[row] = np.column_stack([snaps.lane, np.where(snaps.fits, logs.run, -1), knot, logs.pose])
     state[row] = np.column_stack([*box, snaps.arc, logs.speed_along(snaps.path_heading)])
-    return Starts(pose, place, state)
+    return Starts(xy, place, state)
 
 
 def _motion(track: Track) -> Float[np.ndarray, "valid 2"]:

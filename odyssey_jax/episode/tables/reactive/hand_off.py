@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import shapely
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.interpolate import CubicHermiteSpline
 
 from odyssey_jax.episode.tables.reactive import intents
@@ -40,8 +40,8 @@ def hand_off(
     net: LaneNet,
     found: intents.Distances,
     rules: FleetRules,
-) -> tuple[HandOff, list[Merge]]:
-    """The first fleet, and the merge curves that follow the lanes in the table of rails."""
+) -> tuple[HandOff, list[Merge], Bool[np.ndarray, " candidates"]]:
+    """The first fleet; its merge curves, which follow the lanes in the table of rails; and who is refused."""
     due = np.flatnonzero((logs.age == WARMUP_TICKS) & (logs.table.section[logs.candidate] == 0))
     refused, merges = np.isin(np.arange(len(logs.table.track)), logs.candidate[due]), {}
     for row in _with_room(due[np.argsort(logs.pose[due])], logs, snaps, standing):
@@ -62,7 +62,9 @@ def hand_off(
     limit = [net.lanes[lane].speed_limit_mps or 0 for lane in snaps.lane[rows]]
     state = np.vstack([shown_size.T, logs.speed_along(logs.heading)[rows], limit])
     remembered = np.array(rails, int).reshape(-1, REMEMBERED_LEGS).T
-    return HandOff(logs.candidate[rows], logs.run[rows], remembered, state, refused), list(merges.values())
+    considered = refused | np.isin(np.arange(len(refused)), logs.candidate[rows])
+    table = HandOff(logs.candidate[rows], logs.run[rows], remembered, state, considered)
+    return table, list(merges.values()), refused
 
 
 def standing_boxes(scene: Scene, roles: list[Role], sections: dict[int, int]) -> list[shapely.Polygon]:

@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from odyssey_jax.episode.tables.reactive.lanes import LaneNet
 from odyssey_jax.geometry import polyline
 from odyssey_jax.scene.types import Track
-from odyssey_jax.world.fleet_tables import INTENT_FIT_M, INTENT_MARGIN_M, LANE_BITS, Intents
+from odyssey_jax.world.fleet_tables import INTENT_FIT_M, INTENT_MARGIN_M, RUNS_PER_WORD, Intents
 
 JUMP_ROWS, JUMP_M = 5, 8.0  # a log that skips more than either begins a new run
 PASSES_M = 6.0  # a run speaks for the lanes whose ends it comes this near to
@@ -21,10 +21,16 @@ EVIDENCE_POINTS = 12
 Distances = dict[tuple[int, int], Float[np.ndarray, " _"]]  # by run and lane, one for each successor
 
 
-def run_begins(track: Track) -> Int[np.ndarray, " valid"]:
-    """Whether each valid row begins an unbroken run."""
-    jumps = (np.diff(track.rows) > JUMP_ROWS) | (np.hypot(*np.diff(track.xy, axis=0).T) > JUMP_M)
-    return np.concatenate([[True], jumps])
+def number_runs(tracks: list[Track]) -> Int[np.ndarray, " rows"]:
+    """The unbroken run of each valid row, from 1 up. Those too short to be evidence are all 0."""
+    numbers, count = [np.zeros(0, int)], 0
+    for track in tracks:
+        jumps = (np.diff(track.rows) > JUMP_ROWS) | (np.hypot(*np.diff(track.xy, axis=0).T) > JUMP_M)
+        for run in np.split(track.xy, np.flatnonzero(jumps) + 1):
+            long = polyline.arc_lengths(run)[-1] >= MIN_EVIDENCE_M
+            count += long
+            numbers.append(np.full(len(run), count * long))
+    return np.concatenate(numbers)
 
 
 def distances(net: LaneNet, runs: list[polyline.Points]) -> Distances:
@@ -36,10 +42,8 @@ def distances(net: LaneNet, runs: list[polyline.Points]) -> Distances:
     ]
     ends = np.reshape([net.poses[lane][-1, :2] for lane in deciding], (-1, 2))
     tree, ways, found = KDTree(ends), functools.cache(functools.partial(_ways_on, net)), {}
-    for number, run in enumerate(runs):
+    for number, run in enumerate(runs, start=1):
         arc = polyline.arc_lengths(run)
-        if arc[-1] < MIN_EVIDENCE_M:
-            continue
         for end in np.unique(KDTree(run).sparse_distance_matrix(tree, PASSES_M, output_type="ndarray")["j"]):
             ahead = arc - arc[np.hypot(*(run - ends[end]).T).argmin()]
             taken = np.flatnonzero((ahead >= EVIDENCE_M[0]) & (ahead <= EVIDENCE_M[1]))
@@ -60,12 +64,16 @@ def next_lane(net: LaneNet, found: Distances, run: int, lane: int) -> int:
     return net.successors[lane][int(means.argmin()) if clear else 0]
 
 
-def intent_table(found: Distances) -> Intents:
-    """The distances, sorted for a binary search."""
+def intent_table(found: Distances, lanes: int, runs: int) -> Intents:
+    """The distances, by lane and then by run."""
+    keys = sorted(found, key=lambda key: key[::-1])
+    bits = np.zeros((lanes, runs // RUNS_PER_WORD + 1), int)
     table = np.full((len(found), max(map(len, found.values()), default=0)), np.inf)
-    for row, key in zip(table, sorted(found), strict=True):
-        row[: len(found[key])] = found[key]
-    return Intents(np.array([run << LANE_BITS | lane for run, lane in sorted(found)], int), table)
+    for row, (run, lane) in zip(table, keys, strict=True):
+        row[: len(found[run, lane])] = found[run, lane]
+        bits[lane, run // RUNS_PER_WORD] |= 1 << run % RUNS_PER_WORD
+    count = np.bitwise_count(bits).astype(int)
+    return Intents(np.stack([bits, np.cumsum(count).reshape(count.shape) - count], axis=-1), table)
 
 
 def _ways_on(net: LaneNet, lane: int) -> tuple[np.ndarray, Int[np.ndarray, " successors"]]:
