@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from odyssey_jax.sim.observation import observe
     from odyssey_jax.sources.gps import match_trace
     from odyssey_jax.training.rewards import Transition, reward, step_and_reset
+    from odyssey_jax.world.bodies import Actors
     from odyssey_jax.world.cameras import Cameras
     from odyssey_jax.world.interfaces import Observation, Planner
     from odyssey_jax.world.state import End, State, Trace
@@ -46,6 +47,7 @@ _EXPORTS = {
     "training.rewards": ("Transition", "reward", "step_and_reset"),
     "world.cameras": ("Cameras",),
     "sources.gps": ("match_trace",),
+    "world.bodies": ("Actors",),
     "world.interfaces": ("Observation", "Planner"),
     "world.state": ("End", "State", "Trace"),
     "world.tables": ("World",),

@@ -66,7 +66,7 @@ def evaluate(
         ray: The address of a Ray cluster to spread the scenes over, or "local" to start one.
         sensor: What renders the images of a planner with the input "cameras". The default is schematic.
     """
-    kinds: Sequence[Any] = traffic if isinstance(traffic, list | tuple) else [traffic]
+    kinds: Sequence[Any] = traffic if type(traffic) in (list, tuple) else [traffic]  # type: ignore[assignment]
     modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
     if len(modes) < len(kinds):
         raise InputError("two kinds of traffic have the same name; your own are named by their class")

@@ -99,6 +99,7 @@ class FleetRules(struct.PyTreeNode, kw_only=True):
     radius_m: float = _static(100.0)  # static, because it decides how much map `prepare` keeps
     # The release makes all vehicles of a section due as it opens. The paper has them enter as logged.
     on_section_offset: bool = _static(False)
+    intersection_manager: bool = _static(False)  # the release ships one, and leaves it off
 
 
 class EndRules(struct.PyTreeNode, kw_only=True):
@@ -117,6 +118,13 @@ class MatcherRules(struct.PyTreeNode, kw_only=True):
     heading_weight: float = 8.0
     beta_m: float = 6.0
     forgiven_m: float = 8.5  # this much off-route road is forgiven at either end of the path
+
+
+class RoadRules(struct.PyTreeNode, kw_only=True):
+    """What counts as off the road, beside leaving its surface."""
+
+    # The release charges any lane that is not on the route. The paper charges driving against a lane.
+    wrong_way_by_heading: bool = _static(False)
 
 
 class CollisionRules(struct.PyTreeNode, kw_only=True):
@@ -151,6 +159,7 @@ class ComfortRules(struct.PyTreeNode, kw_only=True):
     jerk_mps3: float = 8.37
     yaw_rate_radps: float = 0.95
     yaw_accel_radps2: float = 1.93
+    sees_lateral: bool = _static(False)  # the state that the release scores has no lateral acceleration
 
 
 class Rules(struct.PyTreeNode, kw_only=True):
@@ -171,6 +180,7 @@ class Rules(struct.PyTreeNode, kw_only=True):
     fleet: FleetRules = FleetRules()
     end: EndRules = EndRules()
     matcher: MatcherRules = MatcherRules()
+    road: RoadRules = RoadRules()
     collision: CollisionRules = CollisionRules()
     penalty: PenaltyRules = PenaltyRules()
     comfort: ComfortRules = ComfortRules()
@@ -179,6 +189,15 @@ class Rules(struct.PyTreeNode, kw_only=True):
     def official(cls) -> Self:
         """The rules of the official release."""
         return cls()
+
+    @classmethod
+    def paper(cls) -> Self:
+        """The official rules, but for the four places where the paper's text says something else."""
+        return cls(
+            fleet=FleetRules(on_section_offset=True, intersection_manager=True),
+            road=RoadRules(wrong_way_by_heading=True),
+            comfort=ComfortRules(sees_lateral=True),
+        )
 
     @property
     def name(self) -> str:
@@ -196,6 +215,8 @@ class Rules(struct.PyTreeNode, kw_only=True):
             ("end.deviation_m", self.end.deviation_m),
             ("fleet.radius_m", self.fleet.radius_m),
             ("fleet.on_section_offset", self.fleet.on_section_offset),
+            ("fleet.intersection_manager", self.fleet.intersection_manager),
+            ("road.wrong_way_by_heading", self.road.wrong_way_by_heading),
         )
 
     def _digest(self) -> str:
@@ -203,7 +224,7 @@ class Rules(struct.PyTreeNode, kw_only=True):
         return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
 
 
-PRESETS = {"official": Rules.official}
+PRESETS = {"official": Rules.official, "paper": Rules.paper}
 
 
 def as_rules(rules: str | Rules) -> Rules:

@@ -108,9 +108,14 @@ def as_traffic(traffic: str | Traffic) -> Traffic:
     """The traffic of this name, or a user's own."""
     if isinstance(traffic, str) and traffic in TRAFFIC:
         return TRAFFIC[traffic]()
-    if isinstance(traffic, str) or not (hasattr(traffic, "init") and hasattr(traffic, "step")):
+    if isinstance(traffic, str | type) or not (hasattr(traffic, "init") and hasattr(traffic, "step")):
         raise InputError(
             f"traffic is one of {tuple(TRAFFIC)} or a pytree with init and step, not {traffic!r}"
+        )
+    if jax.tree_util.all_leaves([traffic]):
+        raise InputError(
+            f"the traffic {type(traffic).__name__} is not a pytree: "
+            "make it a NamedTuple or a flax.struct.PyTreeNode"
         )
     return traffic
 

@@ -72,7 +72,8 @@ def score(world: World, trace: Trace, rules: Rules) -> Score:
     p_plc = rules.penalty.wrong_lane**wrong * rules.penalty.late_lane_change**late
 
     # The bicycle's stored state has no sideways acceleration, so the release never sees any.
-    motion = lax.stop_gradient((ego.accel, jnp.zeros_like(ego.accel), ego.heading))
+    lateral = ego.speed * ego.yaw_rate if rules.comfort.sees_lateral else jnp.zeros_like(ego.accel)
+    motion = lax.stop_gradient((ego.accel, lateral, ego.heading))
     ride = comfort.comfort(*motion, frames, rules.comfort)
 
     route_ds = 100 * route.rc * route.p_sd * p_col * p_off * p_tl * p_plc

@@ -40,7 +40,7 @@ def update(tally: Tally, world: World, now: Moment, actors: Actors, rules: Rules
         jnp.where(scored, gap, jnp.inf),
         rules.collision,
     )
-    off_road = road.is_off_road(world, ego)
+    off_road = road.is_off_road(world, ego, rules.road)
     moved = jnp.where(now.tick > WARMUP_TICKS, norm(ego.x - before.x, ego.y - before.y), 0.0)
     return Tally(
         contacts=contacts,

@@ -8,6 +8,7 @@ from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import Values, norm
 from odyssey_jax.loops import stored
 from odyssey_jax.rules import EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
+from odyssey_jax.scene.types import ActorKind
 
 
 class Ego(struct.PyTreeNode):
@@ -59,6 +60,24 @@ class Actors(struct.PyTreeNode):
     vy: Float[Array, " slots"]
     present: Bool[Array, " slots"]
     overflow: Bool[Array, ""]  # whether there were more actors than slots
+
+    @classmethod
+    def at(
+        cls,
+        pose: Float[Array, "slots 3"],
+        *,
+        speed: Values | float = 0.0,
+        length: Values | float = 4.5,
+        width: Values | float = 2.0,
+        kind: Array | int = ActorKind.VEHICLE,
+        present: Array | bool = True,
+    ) -> "Actors":
+        """Actors with these centres and headings, each moving the way it points. Ids are the slots."""
+        x, y, heading = jnp.asarray(pose, jnp.float32).T
+        cos, sin = jnp.cos(heading), jnp.sin(heading)
+        box = Boxes(x, y, cos, sin, jnp.full_like(x, length), jnp.full_like(x, width))
+        kind, present = jnp.full(len(x), kind, jnp.int32), jnp.full(len(x), present, bool)
+        return cls(jnp.arange(len(x)), kind, box, speed * cos, speed * sin, present, jnp.array(False))
 
     @property
     def speed(self) -> Float[Array, " slots"]:

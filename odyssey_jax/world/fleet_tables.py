@@ -30,6 +30,9 @@ class Rails(struct.PyTreeNode, kw_only=True):
     signalled: Bool[Array, " rails"]
     signal: Int[Array, " rails"] = padded_with(-1)
     stop_box: Float[Array, "rails 6"]  # the fields of `Boxes`; the length is zero without one
+    # The first junction that it crosses, and the arc lengths in and out. Built only for the manager.
+    junction: Int[Array, " rails"] = padded_with(-1)
+    crossing: Float[Array, "rails 2"]
     points: Float[Array, "rail_points 4"]  # evenly spaced: x, y, heading and the last knot so far
     knots: Float[Array, "knots 3"]  # a coarse outline, for searches: x, y and arc length
     signal_junction: Int[Array, " signals"] = padded_with(-1)  # the first signal of the same junction

@@ -59,8 +59,8 @@ CAPACITIES = {
     "intents": (2048, 4096, 32_768, 262_144),
     # What only the episode decides. One that runs out ends as OVERFLOW, and is run again in the next class.
     "slots": (192, 192, 640, 2048),
-    "fleet": (64, 64, 192, 512),  # with the vehicles that wait to join it
-    "obstacles": (63, 63, 255, 1535),  # with the ego, a whole number of vectors
+    "fleet": (48, 64, 192, 512),  # with the vehicles that wait to join it
+    "obstacles": (31, 31, 255, 1535),  # with the ego, a whole number of vectors
     "legs": (12, 12, 24, 64),
     "contacts": (64, 64, 256, 2048),
     "samples": (256, 512, 1024, 8192),

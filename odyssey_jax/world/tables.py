@@ -111,6 +111,7 @@ class Road(struct.PyTreeNode):
 
     grid: RegionGrid
     is_lane_level: Bool[Array, " shapes"]  # an ego within one of these polygons is not straddling
+    centerline: Int[Array, " shapes"] = padded_with(-1)  # of each lane's outline, where heading is tested
 
 
 class RedZones(struct.PyTreeNode):

@@ -37,7 +37,8 @@ def build_world(scene: Scene, rules: Rules) -> World:
 
     cut = sections.cut(scene, rules.sections)
     signals = sections.signal_table(scene, cut)
-    poses, replay = reels.replay_tables(scene, cut)
+    cast = reels.cast(scene, cut)
+    poses, replay = reels.replay_tables(scene, cut, cast)
     line = route.route_line(scene)
     span = route.scored_span(scene, line)
     route_lanes, lines = stop_lines.lane_tables(scene, shapes)
@@ -48,12 +49,12 @@ def build_world(scene: Scene, rules: Rules) -> World:
         signals=signals,
         poses=poses,
         replay=replay,
-        reactive=reactive.reactive_tables(scene, cut, reach, rules.fleet),
+        reactive=reactive.reactive_tables(scene, cut, cast, reach, rules.fleet),
         route=route.route_table(scene, line, span),
         graph=graph.graph_table(scene, line, span, reach, shapes),
-        road=road.road_table(scene, reach, shapes),
         red_zones=red_zones.red_zone_table(scene, signals, approaches, shapes),
         approaches=approaches,
+        road=road.road_table(scene, reach, shapes, rules.road),
         route_lanes=route_lanes,
         stop_lines=lines,
         lane_map=LaneMap(lane_pieces(scene, reach), signalled_lanes(scene, reach), lane_guide(scene)),

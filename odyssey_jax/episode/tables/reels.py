@@ -28,6 +28,13 @@ class Role(enum.Enum):
     MOVING = enum.auto()
 
 
+class Cast(NamedTuple):
+    """The class and the section of each track. Parked vehicles and objects never use their section."""
+
+    roles: list[Role]
+    section: Int[np.ndarray, " tracks"]
+
+
 class Showing(NamedTuple):
     """One track on one clock: at each of some ages, which of its boxes is shown and whether it spawns."""
 
@@ -52,20 +59,21 @@ def role_of(track: Track, rows: int) -> Role:
     return Role.SLOW if track.xy.std(axis=0).max() <= SLOW_SPREAD_M else Role.MOVING
 
 
-def replay_tables(scene: Scene, sections: Cut) -> tuple[Poses, Reel]:
-    """The logged boxes, and the reel of non-reactive traffic."""
+def cast(scene: Scene, sections: Cut) -> Cast:
+    """Sort the tracks into classes and sections."""
     roles = [role_of(track, scene.rows) for track in scene.tracks]
-    clocked = [
-        index
-        for index, track in enumerate(scene.tracks)
-        if roles[index] in (Role.REPLAYED, Role.MOVING) and len(track.rows) > 1
-    ]
-    section = dict(
-        zip(clocked, sections.section_of([scene.tracks[index].xy for index in clocked]), strict=True)
-    )
+    movers = [index for index, role in enumerate(roles) if role not in (Role.PARKED, Role.OBJECT)]
+    section = np.zeros(len(roles), int)
+    section[movers] = sections.section_of([scene.tracks[index].xy for index in movers])
+    return Cast(roles, section)
+
+
+def replay_tables(scene: Scene, sections: Cut, tracks: Cast) -> tuple[Poses, Reel]:
+    """The logged boxes, and the reel of non-reactive traffic."""
+    roles, section = tracks
     showings, first_rows = [], np.zeros(len(roles), int)
     for index, track in enumerate(scene.tracks):
-        if index in section:
+        if roles[index] in (Role.REPLAYED, Role.MOVING) and len(track.rows) > 1:
             first_rows[index] = sections.opening_row[section[index]]
             shown = on_section_clock(
                 scene, index, section[index], first_rows[index], present=section[index] == 0

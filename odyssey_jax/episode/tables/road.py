@@ -1,37 +1,44 @@
 """The polygons in which the ego may drive."""
 
+from collections.abc import Sequence
+from itertools import compress
+
 import numpy as np
 import shapely
 
 from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.geometry.grid import build_grid
 from odyssey_jax.geometry.shapes import ShapesBuilder
-from odyssey_jax.rules import WARMUP_TICKS
-from odyssey_jax.scene.types import AreaKind, Scene
+from odyssey_jax.rules import WARMUP_TICKS, RoadRules
+from odyssey_jax.scene.types import Area, AreaKind, Lane, Scene
 from odyssey_jax.world.tables import Road
 
 MAP_MARGIN_M = 100.0
 _LANE_LEVEL = (AreaKind.ROADBLOCK, AreaKind.INTERSECTION, AreaKind.CARPARK)
 
 
-def road_table(scene: Scene, reach: shapely.Geometry, shapes: ShapesBuilder) -> Road:
+def road_table(scene: Scene, reach: shapely.Geometry, shapes: ShapesBuilder, rules: RoadRules) -> Road:
     """Index the polygons within `reach` that the release would have loaded for this drive."""
     half_side = MAP_MARGIN_M + np.hypot(*(scene.ego.xy - scene.ego.xy[0]).T).max()
     loaded = shapely.box(*(scene.ego.xy[WARMUP_TICKS] - half_side), *(scene.ego.xy[WARMUP_TICKS] + half_side))
 
-    def near(polygons: list) -> list[shapely.Polygon]:
-        found = np.array(polygons, object)
-        return list(found[shapely.intersects(reach, found) & shapely.intersects(loaded, found)])
+    def near(parts: Sequence[Lane | Area]) -> list:
+        found = np.array([part.polygon for part in parts], object)
+        return list(compress(parts, shapely.intersects(reach, found) & shapely.intersects(loaded, found)))
 
     def areas(*kinds: AreaKind) -> list[shapely.Polygon]:
-        return near([area.polygon for area in scene.road.areas if area.kind in kinds])
+        return [area.polygon for area in near([area for area in scene.road.areas if area.kind in kinds])]
 
-    lane_level = near([lane.polygon for lane in scene.road.lanes]) + areas(*_LANE_LEVEL)
-    route = set(scene.route.roadblocks)
-    route_lanes = near([lane.polygon for lane in scene.road.lanes if lane.roadblock in route])
+    lanes = near(scene.road.lanes)
+    lane_level = [lane.polygon for lane in lanes] + areas(*_LANE_LEVEL)
+    route = set(() if rules.wrong_way_by_heading else scene.route.roadblocks)
+    route_lanes = [lane.polygon for lane in lanes if lane.roadblock in route]
     regions = lane_level + areas(AreaKind.DRIVABLE), route_lanes + areas(AreaKind.INTERSECTION)
     grid = build_grid(
         [shapely.simplify(shapely.union_all(region), 1e-4) for region in regions], reach, origin(scene)
     )
     added = [shapes.add_polygon(polygon) for polygon in lane_level]
-    return Road(grid, np.isin(np.arange(max(added, default=0) + 1), added))
+    centerline = np.full(max(added, default=0) + 1, -1)
+    if rules.wrong_way_by_heading:
+        centerline[added[: len(lanes)]] = [shapes.add_line(lane.centerline) for lane in lanes]
+    return Road(grid, np.isin(np.arange(len(centerline)), added), centerline)

@@ -142,7 +142,7 @@ def _judge(
     obstacles: tuple[Packed, Array],
     idm: IdmRules,
 ) -> tuple[Mask, Mask]:
-    """Who has a place of its own on its lane, and who may join. Each test is run only if those before pass."""
+    """Who has a place of its own on its lane, and who may join. A test runs only if those before pass."""
     speed, footprint, corridor, past = vehicles
     slots = jnp.arange(len(speed))
 

@@ -31,6 +31,7 @@ class Bodies(NamedTuple):
 
     present: Bool[Array, " bodies"]
     order: Int[Array, " bodies"]  # a vehicle sees those of a lower order after their move
+    ignores: Int[Array, " bodies"]  # the one body that a vehicle does not see, or `NONE`
     bounds: Packed
     shapes: Packed
 
@@ -73,7 +74,7 @@ def _nearest_first(
     )
     body, own_body = jnp.arange(count)[None], first_body + jnp.arange(_BLOCK)[:, None]
     near = chains_touch(corridor[..., None], bodies.bounds[:, None, None])
-    near &= bodies.present[None] & own.present[:, None] & (body != own_body)
+    near &= bodies.present[None] & own.present[:, None] & (body != own_body) & (body != own.ignores[:, None])
     least = jnp.maximum(separation(Boxes(*own.bounds[..., None]), Boxes(*bodies.bounds[:, None])), 0)
     # With the index in the low bits of the distance, one integer minimum finds both.
     keys = apart(jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY))

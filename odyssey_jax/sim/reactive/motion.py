@@ -54,14 +54,17 @@ def lay_out(fleet: Fleet, routed: Fleet, rails: Rails, rules: Rules, dt: Float[A
     return Layout(line, strips.corridor(line, routed), footprints, moved)
 
 
-def lead(fleet: Fleet, layout: Layout, ego: Ego, obstacles: Actors, stop_gap: Slots) -> Lead:
-    """The leaders. Without one, a vehicle heads for the stop line at `stop_gap`, or else for its path's end."""
+def lead(
+    fleet: Fleet, layout: Layout, ego: Ego, obstacles: Actors, stop_gap: Slots, ignores: Int[Array, " slots"]
+) -> Lead:
+    """The leaders. Without one, a vehicle heads for a stop at `stop_gap`, or else for its path's end."""
     ego_box, standing, pieces = pack(ego.box)[:, None], pack(obstacles.box), layout.footprints.shape[1]
     ego_shape, standing_shapes = (jnp.repeat(boxes[:, None], pieces, axis=1) for boxes in (ego_box, standing))
     shapes = [ego_shape, layout.footprint, standing_shapes, layout.footprints[:, :, 1]]
     bodies = leaders.Bodies(
         present=jnp.concatenate([jnp.ones(1, bool), fleet.active, obstacles.present]),
         order=jnp.pad(fleet.order, (1, len(obstacles.id)), constant_values=_LAST),
+        ignores=jnp.pad(ignores, (1, len(obstacles.id))),
         bounds=jnp.concatenate([ego_box, strips.bounding_box(layout.footprints), standing], axis=-1),
         shapes=jnp.concatenate(apart(shapes), axis=-1),
     )

@@ -18,9 +18,13 @@ Lights = Int8[Array, " signals"]
 
 def as_traffic_sees(lights: Lights, rails: Rails) -> Lights:
     """A junction whose listed lights are all unknown counts as green."""
+    return apart(jnp.where(are_dark(lights, rails), jnp.int8(Light.GREEN), lights))
+
+
+def are_dark(lights: Lights, rails: Rails) -> Bool[Array, " signals"]:
+    """Whether all the lights of each signal's junction are unknown."""
     junction = rails.signal_junction
-    known = jax.ops.segment_max(lights, junction, len(lights))[junction] > Light.UNKNOWN
-    return jnp.where((junction >= 0) & ~known, jnp.int8(Light.GREEN), lights)
+    return (junction >= 0) & (jax.ops.segment_max(lights, junction, len(lights))[junction] == Light.UNKNOWN)
 
 
 def light_of(rail: Int[Array, "..."], rails: Rails, lights: Lights) -> Int8[Array, "..."]:

@@ -21,7 +21,7 @@ Points = Float[Array, "points slots"]
 
 
 class Outline(NamedTuple):
-    """The next knots of each path, from the last behind the vehicle's centre. The path's last knot repeats."""
+    """The next knots of each path, from the last behind the vehicle's centre. The path's end repeats."""
 
     x: Points
     y: Points
@@ -79,7 +79,7 @@ def corridor(line: Outline, fleet: Fleet) -> Packed:
 def footprints(
     line: Outline, fleets: tuple[Fleet, ...], headway_s: float
 ) -> Float[Array, "6 boxes fleets slots"]:
-    """For several states of one fleet: the body, then the strip from its centre to its front after the headway."""
+    """For several states of a fleet: the body, then the strip up to its front after the headway."""
     arc, end, speed = (
         jnp.vstack(rows) for rows in zip(*((f.arc, f.path.end, f.speed) for f in fleets), strict=True)
     )

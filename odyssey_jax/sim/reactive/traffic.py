@@ -13,7 +13,7 @@ from odyssey_jax.loops import for_each
 from odyssey_jax.rules import DT, WARMUP_TICKS, FleetRules, GateRules, Rules
 from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.sim import replay
-from odyssey_jax.sim.reactive import admission, leaders, motion, routes
+from odyssey_jax.sim.reactive import admission, junctions, leaders, motion, routes
 from odyssey_jax.sim.reactive.fleet import Fleet, Path
 from odyssey_jax.sim.reactive.slots import apart, expand, join, pack
 from odyssey_jax.world.bodies import Actors
@@ -33,6 +33,7 @@ class Memory(struct.PyTreeNode):
     stall: Float[Array, "3 slots"]  # where each last made headway, and the ticks since; -1 while it is due
     spent: Bool[Array, " candidates"]  # those that have had their one life in the fleet, or cannot have it
     dropped: replay.Dropped
+    manager: junctions.Manager | None
 
 
 class Reactive(struct.PyTreeNode):
@@ -43,12 +44,12 @@ class Reactive(struct.PyTreeNode):
     def init(self, world: World, rules: Rules, now: Moment) -> tuple[Memory, Actors]:
         """The memory and the actors at tick 0."""
         fleet, dropped = _hand_off_fleet(world), jnp.zeros(world.capacity("tracks"), bool)
-        memory = Memory(
-            fleet, jnp.full((3, len(fleet.arc)), -1.0), world.reactive.hand_off.considered, dropped
-        )
         logged, spawns = _logged_actors(world, now)
         dropped, logged = replay.gate(dropped, logged, spawns, now.ego.box, _gate_rules(world, rules))
-        return memory.replace(dropped=dropped), _all_actors(logged, fleet, world)
+        stall = jnp.full((3, len(fleet.arc)), -1.0)
+        manager = junctions.idle(len(fleet.arc)) if rules.fleet.intersection_manager else None
+        memory = Memory(fleet, stall, world.reactive.hand_off.considered, dropped, manager)
+        return memory, _all_actors(logged, fleet, world)
 
     def step(self, memory: Memory, world: World, rules: Rules, now: Moment) -> tuple[Memory, Actors]:
         """The memory and the actors at the next tick."""
@@ -68,7 +69,7 @@ class Reactive(struct.PyTreeNode):
 def _drive(
     memory: Memory, logged: Actors, world: World, rules: Rules, now: Moment
 ) -> tuple[Memory, admission.Waiting, Bool[Array, ""]]:
-    """Remove, admit and move vehicles. They see the ego before its own move. Also: did a capacity overflow?"""
+    """Remove, admit and move vehicles. They see the ego before its own move. The last result is overflow."""
     tables, ego, dropped = world.reactive, now.previous_ego, memory.dropped
     obstacles, _ = replay.play(tables.obstacles, world, now, world.capacity("obstacles"))
     obstacles = obstacles.replace(present=obstacles.present & ~dropped[obstacles.id])
@@ -91,7 +92,14 @@ def _drive(
     fleet = routed.replace(active=apart(fleet.active & (joins | ~waiting.held) & in_range))
 
     stop_gap = leaders.red_light_gap(fleet, layout.corridor, layout.footprint, tables.rails, lights)
-    fleet = motion.move(fleet, layout, motion.lead(fleet, layout, ego, obstacles, stop_gap), rules, dt)
+    if (manager := memory.manager) is None:
+        ahead = motion.lead(fleet, layout, ego, obstacles, stop_gap, jnp.full_like(fleet.run, leaders.NONE))
+    else:
+        manager, stuck, ahead = junctions.direct(
+            manager, fleet, layout, obstacles, stop_gap, world, rules, now
+        )
+        fleet = fleet.replace(active=fleet.active & ~(stuck & ~due.valid[fleet.candidate]))
+    fleet = motion.move(fleet, layout, ahead, rules, dt)
     dead_end = tables.rails.successors[fleet.path.rail[-1], 0] < 0
     arrived = fleet.active & dead_end & (fleet.remaining <= fleet.box.length / 2 + DEAD_END_M)
     active = _without_overlapping(fleet.active & ~arrived, waiting.held, fleet.box, logged, ego.box)
@@ -100,7 +108,7 @@ def _drive(
     spent = active | arrived | unfit | gated | ~(waiting.held | handing_off)
     spent = memory.spent.at[jnp.where(judged, fleet.candidate, len(memory.spent))].set(spent, mode="drop")
     stall = jnp.where(waiting.held[None], -1, stall)
-    memory = memory.replace(fleet=fleet.replace(active=active), stall=stall, spent=spent)
+    memory = memory.replace(fleet=fleet.replace(active=active), stall=stall, spent=spent, manager=manager)
     return memory, waiting, waiting.overflow | too_long | obstacles.overflow
 
 

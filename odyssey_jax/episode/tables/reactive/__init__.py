@@ -5,7 +5,7 @@ import shapely
 
 from odyssey_jax.episode.tables.reactive import candidates, hand_off, intents, logged, rails
 from odyssey_jax.episode.tables.reactive.lanes import LaneNet
-from odyssey_jax.episode.tables.reels import Role, build_reel, role_of
+from odyssey_jax.episode.tables.reels import Cast, Role, build_reel
 from odyssey_jax.episode.tables.sections import Cut
 from odyssey_jax.rules import FleetRules
 from odyssey_jax.scene.types import Scene
@@ -14,14 +14,15 @@ from odyssey_jax.world.tables import Reactive
 PATH_REACH_M = 70.0  # how far ahead a vehicle chooses its lanes under a limit of 120 km/h
 
 
-def reactive_tables(scene: Scene, sections: Cut, reach: shapely.Geometry, rules: FleetRules) -> Reactive:
+def reactive_tables(
+    scene: Scene, sections: Cut, cast: Cast, reach: shapely.Geometry, rules: FleetRules
+) -> Reactive:
     """The tables for an ego that stays within `reach`."""
-    roles = [role_of(track, scene.rows) for track in scene.tracks]
-    replayed = [number for number, role in enumerate(roles) if role == Role.REPLAYED]
-    section = dict(zip(replayed, sections.section_of([scene.tracks[n].xy for n in replayed]), strict=True))
+    roles = cast.roles
+    section = {number: cast.section[number] for number, role in enumerate(roles) if role == Role.REPLAYED}
 
     net = LaneNet(scene, reach, rules.radius_m + PATH_REACH_M)
-    logs = candidates.candidate_logs(scene, roles, sections, rules)
+    logs = candidates.candidate_logs(scene, cast, sections, rules)
     snaps, found = candidates.snap(logs, net), intents.distances(net, logs.runs())
     standing = hand_off.standing_boxes(scene, roles, section)
     first_fleet, merges, refused = hand_off.hand_off(scene, standing, logs, snaps, net, found, rules)
@@ -32,7 +33,7 @@ def reactive_tables(scene: Scene, sections: Cut, reach: shapely.Geometry, rules:
         *logged.showings(scene, roles, sections, section),
         *logged.warm_up_showings(logs, refused, sections),
     ]
-    count, rail_table = len(sections.boundary), rails.rail_table(scene, net, merges)
+    count, rail_table = len(sections.boundary), rails.rail_table(scene, net, merges, rules)
     return Reactive(
         logged=build_reel(scene, count, shown),
         obstacles=build_reel(scene, count, logged.obstacles(scene, roles, sections, section, lines, widest)),

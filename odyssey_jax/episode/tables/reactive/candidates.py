@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.episode.tables.reactive.intents import number_runs
 from odyssey_jax.episode.tables.reactive.lanes import LaneNet, Snaps
-from odyssey_jax.episode.tables.reels import Role, first_poses
+from odyssey_jax.episode.tables.reels import Cast, Role, first_poses
 from odyssey_jax.episode.tables.sections import Cut
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.segments import FAR
@@ -44,15 +44,16 @@ class Logs:
         return np.maximum(np.sum(self.motion * polyline.direction(heading), axis=1), 0)
 
 
-def candidate_logs(scene: Scene, roles: list[Role], sections: Cut, rules: FleetRules) -> Logs:
+def candidate_logs(scene: Scene, cast: Cast, sections: Cut, rules: FleetRules) -> Logs:
     """Gather the vehicles that drive, and set their clocks."""
     numbers = [
         number
         for number, track in sorted(enumerate(scene.tracks), key=lambda pair: pair[1].id)
-        if roles[number] in (Role.SLOW, Role.MOVING) and polyline.arc_lengths(track.xy)[-1] > SHORTEST_DRIVE_M
+        if cast.roles[number] in (Role.SLOW, Role.MOVING)
+        and polyline.arc_lengths(track.xy)[-1] > SHORTEST_DRIVE_M
     ]
     tracks, poses = [scene.tracks[number] for number in numbers], first_poses(scene)
-    section = sections.section_of([track.xy for track in tracks])
+    section = cast.section[numbers]
     first, last = (np.array([track.rows[end] for track in tracks], int) for end in (0, -1))
     first_age = first - sections.opening_row[section] if rules.on_section_offset else np.zeros_like(first)
     rows = last - first + 1

@@ -8,14 +8,16 @@ from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.episode.tables.reactive.hand_off import Merge
 from odyssey_jax.episode.tables.reactive.lanes import LaneNet, Lines, path_vertices
 from odyssey_jax.geometry import polyline
+from odyssey_jax.rules import FleetRules
 from odyssey_jax.scene.types import Lane, Scene
 from odyssey_jax.world.fleet_tables import Rails
 
 POINT_STEP_M = 0.5  # cuts a kink of 10 degrees by 2 cm at most
 KNOT_TOLERANCE_M = 0.08
+MIN_CROSSING_M = 2.0  # a lane that pokes less far into a junction does not cross it
 
 
-def rail_table(scene: Scene, net: LaneNet, merges: list[Merge]) -> Rails:
+def rail_table(scene: Scene, net: LaneNet, merges: list[Merge], rules: FleetRules) -> Rails:
     """The lanes of `net`, then the merge curves."""
     poses = [line - [*origin(scene), 0] for line in (*net.poses, *(merge.poses for merge in merges))]
     lane = np.array([*range(len(net.lanes)), *(merge.lanes[-1] for merge in merges)], int)
@@ -36,6 +38,9 @@ def rail_table(scene: Scene, net: LaneNet, merges: list[Merge]) -> Rails:
     ]
     points = lines.at(np.repeat(np.arange(len(poses)), intervals + 1), np.concatenate([[], *arcs]))
 
+    junctions = net.junctions if rules.intersection_manager else []
+    junction, crossing = _crossings(junctions, points[:, :2] + origin(scene), arcs)
+
     successors = np.full((len(lane), max(map(len, net.successors), default=0)), -1)
     for row, number in zip(successors, lane, strict=True):
         row[: len(net.successors[number])] = net.successors[number]
@@ -53,6 +58,8 @@ def rail_table(scene: Scene, net: LaneNet, merges: list[Merge]) -> Rails:
         signalled=np.array([lane.signalled for lane in lanes], bool),
         signal=np.array([signals.get(lane.id, -1) for lane in lanes], int),
         stop_box=np.reshape([_stop_box(lane, origin(scene)) for lane in lanes], (-1, 6)),
+        junction=junction,
+        crossing=crossing,
         points=np.column_stack([points[:, :2], polyline.wrap(points[:, 2]), np.concatenate([[], *passed])]),
         knots=np.vstack([np.zeros((0, 3)), *knots]),
         signal_junction=_signal_junctions(scene),
@@ -64,6 +71,24 @@ def _knots(poses: np.ndarray, arc: np.ndarray, end: np.ndarray, length: float) -
     line = shapely.linestrings(poses[:, 0], poses[:, 1], arc)
     knots = shapely.get_coordinates(shapely.simplify(line, KNOT_TOLERANCE_M), include_z=True)
     return np.vstack([knots[:-1], [*end[:2], length]])
+
+
+def _crossings(
+    junctions: list[shapely.Polygon], points: polyline.Points, arcs: list[np.ndarray]
+) -> tuple[Int[np.ndarray, " rails"], Float[np.ndarray, "rails 2"]]:
+    """The first junction that each rail runs through, and the arc lengths at which it enters and leaves."""
+    junction, crossing = np.full(len(arcs), -1), np.zeros((len(arcs), 2))
+    if junctions and arcs:
+        holder = np.full(len(points), -1)
+        polygon, point = shapely.STRtree(shapely.points(points)).query(junctions, "intersects")
+        holder[point] = polygon
+        for rail, held in enumerate(np.split(holder, np.cumsum([len(arc) for arc in arcs])[:-1])):
+            for run in np.split(np.arange(len(held)), np.flatnonzero(np.diff(held)) + 1):
+                enter, leave = arcs[rail][run[[0, -1]]]
+                if held[run[0]] >= 0 and (leave - enter > MIN_CROSSING_M or len(run) == len(held)):
+                    junction[rail], crossing[rail] = held[run[0]], (enter, leave)
+                    break
+    return junction, crossing
 
 
 def _stop_box(lane: Lane, origin: Float[np.ndarray, "2"]) -> Float[np.ndarray, "6"]:
