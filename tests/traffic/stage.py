@@ -50,7 +50,7 @@ def fork(tracks, *, light=None):
     return scene(lanes=lanes, tracks=tracks, signals=signals)
 
 
-def crossroads(distances, *, speed=5, centre=(0, 30)):
+def crossroads(distances, *, speed=5, centre=(20, 20)):
     """A junction without lights, and on each of its four arms a car that is logged going straight over."""
     lanes, tracks = [], []
     for arm, distance in enumerate(distances):

@@ -18,7 +18,7 @@ def past_the_junction(run, tick):
     """How many of the four cars have crossed by this tick."""
     lives = [run[str(arm)] for arm in range(4)]
     along = [
-        life.x * np.cos(arm * np.pi / 2) + (life.y - 30) * np.sin(arm * np.pi / 2)
+        (life.x - 20) * np.cos(arm * np.pi / 2) + (life.y - 20) * np.sin(arm * np.pi / 2)
         for arm, life in enumerate(lives)
     ]
     return sum(distance[life.tick <= tick].max() > 8.25 for distance, life in zip(along, lives, strict=True))
@@ -31,7 +31,7 @@ def test_the_preset_has_a_name_and_needs_its_own_world():
 
 
 def test_a_four_way_conflict_locks_up_under_official_and_clears_under_paper():
-    staged = crossroads([25, 25, 25, 25])
+    staged = crossroads([12, 12, 12, 12], speed=2)
     locked = Run(staged)
     assert past_the_junction(locked, TICKS) == 0
     assert all(locked[str(arm)].speed[150:].max() < 0.1 for arm in range(4))

@@ -102,7 +102,7 @@ def test_a_fleet_too_large_for_its_class_is_run_again_and_loses_nobody():
 
     larger = Run(crowded, speed=10, size="standard")
     assert larger.actors.present.sum(axis=1).max() == len(tracks) and larger.end[-1] != oj.End.OVERFLOW
-    row = oj.evaluate("route", crowded, traffic="r", width=1).runs.iloc[0]
+    row = oj.evaluate("route", crowded, traffic="r").runs.iloc[0]
     assert row["status"] == "complete" and np.isfinite(row["Eff"])
 
 

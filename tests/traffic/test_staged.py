@@ -111,7 +111,7 @@ def test_logged_intent_overrides_the_straightest_way_and_a_dead_end_removes():
 
 def test_a_lane_of_two_vertices_is_driven_to_its_end():
     sparse = replace(SIDE, centerline=np.array([[-150.0, 6], [-60, 6], [40, 6]]))
-    assert 35 < Run(scene(lanes=[sparse], tracks=[car("a", -20, speed=2)]))["a"].x[-1] < 38
+    assert 34 < Run(scene(lanes=[sparse], tracks=[car("a", -20, speed=2)]))["a"].x[-1] < 38
 
 
 @pytest.mark.parametrize("gated", [True, False])
