@@ -88,7 +88,8 @@ def test_the_fleet_drives_like_the_plain_reference():
         driven = set(run.actors.id[tick, FLEET][shown[FLEET]])
         errors += [np.hypot(*(ours[track] - place)) for track, place in theirs if track in driven]
     assert len(errors) > 2000 and unmatched < 0.01 * len(errors)
-    assert np.median(errors) < 0.01 and np.quantile(errors, 0.9) < 0.25
+    # A corridor that is only grazed may be found clear a tick sooner or later, and that difference grows.
+    assert np.median(errors) < 1e-3 and np.quantile(errors, 0.9) < 1
 
 
 def test_a_fleet_too_large_for_its_class_is_run_again_and_loses_nobody():
