@@ -90,7 +90,7 @@ def handover_works() -> bool:
     slow = jax.jit(
         lambda value: jax.lax.fori_loop(0, 20, lambda _, x: x @ jnp.eye(size), jnp.full((size, size), value))
     )
-    for value in np.arange(1.0, HANDOVERS + 1, dtype=np.float32):
+    for value in map(float, range(1, HANDOVERS + 1)):
         with torch.cuda.stream(torch.cuda.Stream()):
             tensor, identity = torch.full((size, size), value, device="cuda"), torch.eye(size, device="cuda")
             for _ in range(10):

@@ -150,7 +150,7 @@ class Stage:
         moved[:2, 3] += change[:2]
         return moved
 
-    def _signals(self, frame: Frame) -> Iterator[tuple[Sequence[int], Sequence[int], Any]]:
+    def _signals(self, frame: Frame) -> Iterator[tuple[Any, Any, Poses]]:
         if self._lamps:
             lights = frame.lights[self._lamp_signals]
             yield np.take(self._lamps.models, lights), np.zeros_like(lights), self._lamps.poses

@@ -166,7 +166,7 @@ def numbers(value: Any) -> Float[np.ndarray, "..."]:
 
 
 def _flattened(state: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in state.items():
         flat |= (
             _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}

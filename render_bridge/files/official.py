@@ -22,6 +22,7 @@ from odyssey_jax.world.cameras import CAMERA_NAMES, FULL_HEIGHT, FULL_WIDTH
 from render_bridge.files.nodes import SCENERY, SIGNALS, Node, numbers
 from render_bridge.gaussians import join
 from render_bridge.ground import NEIGHBOURS, Surface
+from render_bridge.models import Head, Model
 from render_bridge.raster.views import Poses
 from render_bridge.rig import Rig, rigid
 from render_bridge.scene import Actor, GaussianScene
@@ -83,7 +84,9 @@ def read_official(path: Path) -> GaussianScene:
         drive, rig = _rig(calibration, anchor, intrinsics, front_to_ego)
     surface, static_m = _surface(path.with_name("road_surface.npz"), anchor)
 
-    scenery, models, actors, heads = [], [], {}, {}
+    scenery, actors = [], {}
+    models: list[Model] = []
+    heads: dict[str, Head] = {}
     manifest = config.get("omnire_actor_manifest", {}).get("actors", {})
     for title in list(stored):
         with _blaming(path, f" in the node {title!r}"):

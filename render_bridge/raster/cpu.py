@@ -21,7 +21,7 @@ def rasterize(views: Sequence[View], width: int, height: int) -> Float[torch.Ten
     spread: Map = _workers(threads).map if threads > 1 else map
     jobs = list(zip(views, images.numpy(), strict=True))
     if len(views) >= threads:
-        list(spread(lambda job: _draw(*job, map, 1), jobs))
+        list(spread(lambda job: _draw(job[0], job[1], map, 1), jobs))
     else:
         for job in jobs:
             _draw(*job, spread, threads)

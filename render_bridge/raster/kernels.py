@@ -170,7 +170,7 @@ def _span(centre: float, radius: float, size: int, count: int) -> tuple[int, int
 
 
 @_inline
-def _decay(exponent: float) -> float:
+def _decay(exponent: np.float32) -> np.float32:
     """exp(-x) within 1e-4 of its value for x up to ln 255. The library's exp would not vectorise."""
     x = min(exponent, float32(6)) * float32(-1 / 16)
     tail = float32(1 / 6) + x * (float32(1 / 24) + x * float32(1 / 120))

@@ -75,7 +75,7 @@ def _model(
         cell_m = max(0.3, length / 16)
         return box(size * centre, size * share, colour, cell_m=cell_m, sides=sides)
 
-    def balls(centres: list[tuple[float, ...]], scales: tuple[float, ...], colour: tuple) -> Blobs:
+    def balls(centres: list[tuple[float, float, float]], scales: tuple[float, ...], colour: tuple) -> Blobs:
         return np.tile(blobs(size * centres, scales, colour), (2, 1))  # two layers make the rim sharper
 
     if kind == ActorKind.VEHICLE:

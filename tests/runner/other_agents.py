@@ -69,12 +69,12 @@ def misbehave(how):
 class Straight(AbstractAgent):
     """A NAVSIM agent that goes straight on at 6 m/s."""
 
-    def __init__(self, if_fast="raise", cameras=False, checkpoint=None):
-        self.if_fast, self.cameras = if_fast, cameras
+    def __init__(self, if_fast="raise", cameras=False, lidar=False, checkpoint=None):
+        self.if_fast, self.cameras, self.lidar = if_fast, cameras, lidar
 
     def get_sensor_config(self):
-        others = ["cam_l0", "cam_l1", "cam_l2", "cam_r0", "cam_r1", "cam_r2", "cam_b0", "lidar_pc"]
-        return Bag(cam_f0=self.cameras, **dict.fromkeys(others, False))
+        others = ["cam_l0", "cam_l1", "cam_l2", "cam_r0", "cam_r1", "cam_r2", "cam_b0"]
+        return Bag(cam_f0=self.cameras, lidar_pc=self.lidar, **dict.fromkeys(others, False))
 
     def compute_trajectory(self, agent_input):
         assert len(agent_input.ego_statuses) == len(agent_input.cameras) == 4
@@ -85,6 +85,29 @@ class Straight(AbstractAgent):
         return Bag(
             poses=np.outer(3.0 * np.arange(1, 9), [1, 0, 0]), trajectory_sampling=Bag(interval_length=0.5)
         )
+
+
+class Watching(Straight):
+    """A NAVSIM agent that writes down the cameras that have an image at tick 20."""
+
+    tick = 0
+
+    def compute_trajectory(self, agent_input):
+        if self.tick == 20:
+            filled = [
+                (f"{name} {frame}", camera.image, camera.sensor2lidar_translation)
+                for frame, cameras in enumerate(agent_input.cameras)
+                for name, camera in vars(cameras).items()
+                if vars(camera)
+            ]
+            np.save(
+                "seen.npy",
+                np.array(
+                    filled, [("name", "U8"), ("image", "u1", filled[0][1].shape), ("position", "f4", 3)]
+                ),
+            )
+        self.tick += 1
+        return super().compute_trajectory(agent_input)
 
 
 class Routed(Straight):

@@ -63,6 +63,37 @@ def test_a_mishap_in_the_worker_costs_one_episode(
         pd.testing.assert_frame_equal(results.drive(scene.name), straight.drive(scene.name), atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "keys", "filled"),
+    [
+        ({"cameras": [1, 3]}, {}, ["cam_f0 1", "cam_f0 3"]),
+        ({"cameras": True, "lidar": True}, {"cameras": ["CAM_B0"]}, ["cam_b0 3"]),
+    ],
+)
+def test_a_navsim_agent_is_given_its_cameras(arguments, keys, filled, scenes, tmp_path):
+    class Stamps:
+        """A sensor whose images hold their tick."""
+
+        open = close = staticmethod(id)
+
+        def settings(self):
+            return {"name": "stamps"}
+
+        def render(self, frames, cameras):
+            ticks = np.array([frame.tick if frame else 0 for frame in frames]).astype(np.uint8)
+            images = np.tile(ticks[:, None, None, None, None], (1, 1, cameras.height, cameras.width, 3))
+            mounts = np.tile(np.arange(16, dtype=np.float32).reshape(4, 4), (WIDTH, 1, 1, 1))
+            return oj.Images(images, 2 * mounts[..., :3, :3], mounts)
+
+    file = agent_file(tmp_path, "navsim", "Watching", arguments, camera_scale=0.05, **keys)
+    results = evaluate(file, scenes[0], width=WIDTH, sensor=Stamps())
+    assert (results.runs["status"][0], results.summary["sensor"][0]) == ("complete", "stamps")
+    seen = np.load(tmp_path / "seen.npy", allow_pickle=False)
+    assert seen["name"].tolist() == filled and seen["image"].shape[1:] == (54, 96, 3)
+    assert seen["image"][:, 0, 0, 0].tolist() == [5 + 5 * int(name[-1]) for name in filled]
+    assert seen["position"][0].tolist() == [3, 7, 11]
+
+
 def test_a_navsim_agent_is_given_the_route(scenes, tmp_path):
     torch.save(TorchPlanner().network.state_dict(), tmp_path / "weights.pt")
     file = agent_file(tmp_path, "navsim", "Routed", {"checkpoint": "weights.pt"}, route="targets")
@@ -111,7 +142,7 @@ def test_another_checkpoint_is_another_run(scenes, tmp_path):
     [
         ("absent.Agent", {}, r"(?s)did not start.*Traceback.*No module named 'absent'"),
         ("Straight", {"speed": 1}, "unexpected keyword argument 'speed'"),
-        ("Straight", {"cameras": [3]}, "reads cam_f0, and this run has no sensors"),
+        ("Straight", {"lidar": [3]}, "declares lidar_pc, which is never rendered"),
     ],
 )
 def test_an_agent_that_cannot_start(target, arguments, message, scenes, tmp_path):
