@@ -11,7 +11,7 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/odyssey eval --planner log
+	$(BIN)/odyssey eval --planner log --traffic nr
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
