@@ -24,7 +24,7 @@ def arc(
     curvature: Values,
     *,
     max_jerk: Values | float = 3.0,
-    min_speed: Values | float = 0.0,
+    min_speed: float = 0.0,
 ) -> Plan:
     """The plan that turns at `curvature` [1/m] and moves the acceleration towards `accel` [m/s^2].
 

@@ -24,6 +24,7 @@ FIRM_BRAKING_MPS2, REACTION_S = 3.2, 0.7  # fit the controller's shortest comfor
 YELLOW_OVERRUN_M = 2.0  # how far the bumper may come to rest past the line
 CRAWLING_MPS = 3.0
 HURRY = 1.8  # times the lateral acceleration, to be out of a junction before its light is red
+WARY_M, WARY_MPS = (18.0, 25.0), 8.0  # a light may come on as late as this before its line, and be red
 LAST_CHANGE_M, CHANGE_M = 26.0, 14.0  # before a lane's end: the place to wait for a gap, and for each more
 
 
@@ -40,6 +41,12 @@ class Lane(NamedTuple):
     reach: Float[Array, ""]
     changes_due: Float[Array, ""]  # more than from the best lane
     exists: Bool[Array, ""]
+
+
+class _Lights(NamedTuple):
+    line: Float[Array, ""]  # the first at which the ego should stop, and still can
+    dark_line: Float[Array, ""]  # the first whose light may yet come on
+    late: Bool[Array, ""]  # whether the ego has to cross on yellow
 
 
 def read_lanes(obs: Observation, style: Style) -> Lane:
@@ -69,7 +76,8 @@ def _read_lane(
 
     limit = style.limit_share * jnp.where(limit > 0, limit, style.unknown_limit_mps)
     inside = (connector > 0) & mask
-    line, hurries = _lights(obs, path, inside[0])
+    line, dark, hurries = _lights(obs, path, inside[0])
+    limit = jnp.where((path.arc > dark - WARY_M[1]) & (path.arc < dark), jnp.minimum(limit, WARY_MPS), limit)
     lateral_accel = style.lateral_accel_mps2 * jnp.where(hurries, HURRY, 1.0)
     square = jnp.minimum(limit**2, lateral_accel / (jnp.abs(curvature) + 1e-4))
     slowing = style.braking_mps2 * path.arc  # half as hard as for a stop
@@ -93,10 +101,7 @@ def _read_lane(
     )
 
 
-def _lights(
-    obs: Observation, path: Path, in_junction: Bool[Array, ""]
-) -> tuple[Float[Array, ""], Bool[Array, ""]]:
-    """The first line at which the ego should and can stop, and whether it must cross one on yellow."""
+def _lights(obs: Observation, path: Path, in_junction: Bool[Array, ""]) -> _Lights:
     assert obs.signals is not None and obs.signals_light is not None
     entry, exit_ = (path.locate(obs.signals[:, column], obs.signals[:, column + 1]) for column in (0, 3))
     leads_here = (jnp.abs(exit_.aside) < ON_LANE_M) & (exit_.arc > jnp.maximum(entry.arc, -FRONT_M))
@@ -107,4 +112,6 @@ def _lights(
     allowed = jnp.where(red | (obs.speed < CRAWLING_MPS), FRONT_M + REAR_M / 2, YELLOW_OVERRUN_M)
     stops = (red | yellow) & (overrun < allowed)
     late = yellow & ~stops & (on_path | (leads_here & in_junction))
-    return jnp.min(jnp.where(on_path & stops, entry.arc, NOWHERE_M)), jnp.any(late)
+    dark = (obs.signals_light == Light.UNKNOWN) & (entry.arc > WARY_M[0])
+    line, dark_line = (jnp.min(jnp.where(on_path & which, entry.arc, NOWHERE_M)) for which in (stops, dark))
+    return _Lights(line, dark_line, jnp.any(late))

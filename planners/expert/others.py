@@ -13,7 +13,7 @@ from odyssey_jax.geometry.frames import Values, into_axes, norm, wrap
 from odyssey_jax.loops import take
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
 from odyssey_jax.scene.types import ActorKind
-from odyssey_jax.sim.proposals import FRONT_M, Leads, Path, Place, coast, moved
+from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Leads, Path, Place, coast, moved
 from odyssey_jax.world.interfaces import Observation
 from planners.expert.lanes import Lane
 
@@ -30,6 +30,8 @@ DRIFT_FOR_S = 2.0  # a drift across a lane is expected to go on for this long
 CLAIM_S = np.minimum(TIMES / 3, 0.7)  # the doubt about its timing: it claims what it covers in this time too
 PEDESTRIAN_ROOM_M = 0.4  # on each side of one who walks
 ONCOMING_COS = -0.94  # within 20 degrees of the opposite way
+TURNING_MPS = 8.5  # nobody turns off faster than this
+MERGE_S = 2.5  # a lane change takes about this long
 PASSING_M = 0.25  # what leaves less room than this beside the ego is in its way
 
 
@@ -95,7 +97,7 @@ def watch(tracks: Tracks, obs: Observation, lanes: Lane) -> tuple[Others, Place]
     rows = lax.top_k(-lax.stop_gradient(rank), WATCHED)[1]
     others = _forecast(*take((tracks, obs.actors, obs.actors_kind, obs.actors_mask), rows))
     places = take(places, (slice(None), rows))
-    passes = _passes(others.now, take(places, 0), take(lanes, 0))
+    passes = _passes(others, take(places, 0), take(lanes, 0))
     return others._replace(avoidable=others.avoidable & ~passes), places
 
 
@@ -147,6 +149,17 @@ def leads(others: Others, place: Place, lane: Path, offsets: Float[Array, " poin
     return Leads(arc, share[None] * others.speed, reaches & ahead[None])
 
 
+def cuts_in(others: Others, place: Place, speed: Values, headway_s: Values) -> Bool[Array, ""]:
+    """Whether moving into a lane now would leave someone who drives in it less than this headway."""
+    along = others.vx * place.cos + others.vy * place.sin
+    gap = -REAR_M - place.arc - others.now.length / 2
+    in_lane = (
+        others.present & (jnp.abs(place.aside) < (others.now.width + EGO_WIDTH_M) / 2) & (along > MOVING_MPS)
+    )
+    needed = headway_s * along + MERGE_S * (along - speed)
+    return jnp.any(in_lane & (place.arc < FRONT_M) & (gap < jnp.maximum(needed, 0)))
+
+
 def _is_avoidable(boxes: Boxes) -> Bool[Array, " actors"]:
     """Not so those who follow the ego, or who have driven into it."""
     ego = Boxes(*jnp.array([REAR_AXLE_TO_CENTER_M, 0, 1, 0, EGO_LENGTH_M, EGO_WIDTH_M]))
@@ -155,8 +168,10 @@ def _is_avoidable(boxes: Boxes) -> Bool[Array, " actors"]:
     return ~follows & (separation(ego, boxes) > 0)
 
 
-def _passes(boxes: Boxes, place: Place, lane: Lane) -> Bool[Array, " actors"]:
-    """Oncoming traffic between junctions keeps to its own side, whatever a bend makes it seem to do."""
+def _passes(others: Others, place: Place, lane: Lane) -> Bool[Array, " actors"]:
+    """Oncoming traffic that cannot turn off keeps to its side, whatever a bend makes it seem to do."""
+    boxes = others.now
     oncoming = boxes.cos * place.cos + boxes.sin * place.sin < ONCOMING_COS
     clear = jnp.abs(place.aside) > (boxes.width + EGO_WIDTH_M) / 2 + lane.slack_m + PASSING_M
-    return oncoming & clear & ~lane.in_junction & (place.arc < lane.junction[0] - boxes.length)
+    between_junctions = ~lane.in_junction & (place.arc < lane.junction[0] - boxes.length)
+    return oncoming & clear & (between_junctions | (others.speed[0] > TURNING_MPS))

@@ -19,7 +19,8 @@ from planners.tracking import SPEED_LEAD_S
 COMFORT_BRAKING_MPS2, COMFORT_JERK_MPS3 = 3.8, 3.0  # just within the benchmark's limits
 HARD_BRAKING_MPS2, HARD_JERK_MPS3 = 8.0, 15.0
 SPEED_S = 1.0  # the time constant of reaching a speed
-HALT_S = 0.4  # and that of the end of a hard stop
+HALT_S = 0.35  # and that of the very end of a stop
+LAST_BRAKING_MPS2 = 0.5  # left to itself, the controller would creep on for seconds
 CREEPING = 0.4  # m/s and m/s^2; below both the ego halts, for only one that stands is never at fault
 LINE_GAP_M = 1.0  # from the bumper to a stop line
 PULLING_AWAY_MPS = 3.0  # behind a lead that is faster by more, the IDM's wanted gap would turn negative
@@ -40,7 +41,8 @@ class Pace(NamedTuple):
     def firmest(self, speed: Values) -> Values:
         """The limit of braking [m/s^2]."""
         hard = jnp.minimum(speed / HALT_S, HARD_BRAKING_MPS2)
-        return jnp.where(self.hard, hard, jnp.minimum(speed / SPEED_LEAD_S, COMFORT_BRAKING_MPS2))
+        gentle = jnp.clip(speed / SPEED_LEAD_S, LAST_BRAKING_MPS2, COMFORT_BRAKING_MPS2)
+        return jnp.where(self.hard, hard, jnp.minimum(hard, gentle))
 
 
 PACES = Pace(*np.array([(1, 0, 0), (1, 1, 0), (0.6, 0, 0), (0.3, 0, 0), (0, 0, 0), (0, 0, 1)], np.float32).T)

@@ -27,5 +27,6 @@ class Costs(struct.PyTreeNode, kw_only=True):
     blocking: float = 40.0  # to come to rest within a junction
     wrong_lane: float = 8.0  # for each lane change still due; it grows as the lane's end comes near
     lane_change: float = 5.0
+    cut_in: float = 200.0  # to move into a lane less than half a headway before someone
     nudge: float = 2.0
-    hard_braking: float = 150.0
+    hard_braking: float = 300.0

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from odyssey_jax.geometry.frames import Values
 from odyssey_jax.loops import take
-from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M
+from odyssey_jax.rules import EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
 from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Motion, Path, Place, clearances
 from odyssey_jax.sim.surroundings import ACTORS
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
 from planners.expert.lanes import Lane, read_lanes
-from planners.expert.others import TIMES, Others, Tracks, leads, no_tracks, track, watch
+from planners.expert.others import TIMES, Others, Tracks, cuts_in, leads, no_tracks, track, watch
 from planners.expert.paces import PACES, Pace, drive
 from planners.expert.parameters import Costs, Style
 from planners.expert.steering import join, overdriven
@@ -33,10 +33,11 @@ STANDING_BLAME = 0.2  # of the cost of a collision
 
 
 class Memory(NamedTuple):
-    """The other actors, and how far to the left the lane lay that the ego was heading for [m]."""
+    """What the last tick leaves to this one."""
 
     tracks: Tracks
-    lane_y: Float[Array, ""]
+    lane_y: Float[Array, ""]  # how far to the left the lane lay that the ego was heading for [m]
+    alarmed: Bool[Array, ""]  # whether the best proposal braked hard
 
 
 class Expert(Planner):
@@ -53,7 +54,7 @@ class Expert(Planner):
     inputs = ("actors", "signals", "route_lanes")
 
     def init(self, key: PRNGKeyArray) -> Memory:
-        return Memory(no_tracks(ACTORS), jnp.zeros(()))
+        return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False))
 
     def plan(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan]:
         yaw_rate = -obs.velocity[1] / REAR_AXLE_TO_CENTER_M
@@ -67,7 +68,8 @@ class Expert(Planner):
             motion, accel = jax.vmap(lambda pace: drive(lane, pace, ahead, obs, self.style))(PACES)
             cost = jax.vmap(lambda motion: self._danger(path, motion, others))(motion)
             cost += jax.vmap(lambda pace, motion: self._pace_cost(lane, pace, motion))(PACES, motion)
-            return cost + self._path_cost(lane, side, memory), accel[:, 0], curvature
+            rude = cuts_in(others, place, obs.speed, self.style.headway_s / 2)
+            return cost + self._path_cost(lane, side, rude, memory), accel[:, 0], curvature
 
         cost, accel, curvature = jax.vmap(propose)(lanes, places, PATH_SIDES)
         lane_y = lanes.path.y[:, 0]
@@ -75,9 +77,10 @@ class Expert(Planner):
         path, row = jnp.divmod(jnp.argmin(jnp.where(is_open[:, None], cost, jnp.inf)), cost.shape[1])
         pace = take(jax.tree.map(jnp.asarray, PACES), row)
         curvature = overdriven(curvature[path], yaw_rate, obs.speed)
-        min_speed = jnp.where(pace.hard, -jnp.inf, 0.0)
-        plan = arc(obs, accel[path, row], curvature, max_jerk=pace.jerk, min_speed=min_speed)
-        return Memory(tracks, lane_y[path]), plan
+        # One tick's alarm is often a flicker of the forecast, so comfort is given up only on the second.
+        jerk = pace._replace(hard=pace.hard * memory.alarmed).jerk
+        plan = arc(obs, accel[path, row], curvature, max_jerk=jerk, min_speed=-jnp.inf)
+        return Memory(tracks, lane_y[path], pace.hard > 0), plan
 
     def _danger(self, path: Path, motion: Motion, others: Others) -> Values:
         """The worst moment with each actor, added up. Sooner and faster is worse."""
@@ -96,10 +99,16 @@ class Expert(Planner):
         lingers = inside & ((motion.speed[-1] < ROLLING_MPS) | (pace.share < 1))
         return self.costs.blocking * lingers + self.costs.hard_braking * pace.hard - end
 
-    def _path_cost(self, lane: Lane, side: Values, memory: Memory) -> Values:
+    def _path_cost(self, lane: Lane, side: Values, rude: Bool[Array, ""], memory: Memory) -> Values:
         """Being in a lane that does not lead on, changing lanes, and leaving the centreline."""
         costs = self.costs
         urgency = 1 + (URGENT_M / jnp.maximum(lane.reach, URGENT_M / 4)) ** 2
         changes = jnp.abs(lane.path.y[0] - memory.lane_y) > NEXT_LANE_M[0]
         change = costs.lane_change * jnp.where(lane.in_junction, JUNCTION_CHANGE, 1.0)
-        return costs.wrong_lane * urgency * lane.changes_due + change * changes + costs.nudge * jnp.abs(side)
+        cut_in = costs.cut_in * (rude & (jnp.abs(lane.path.y[0]) > EGO_WIDTH_M))
+        return (
+            costs.wrong_lane * urgency * lane.changes_due
+            + change * changes
+            + cut_in
+            + costs.nudge * jnp.abs(side)
+        )
