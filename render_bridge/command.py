@@ -11,7 +11,7 @@ Flag = Annotated[bool, tyro.conf.FlagCreatePairsOff]
 
 
 def run(
-    scene: tyro.conf.Positional[Path],
+    scene: tyro.conf.Positional[Path | None] = None,
     *,
     out: Path | None = None,
     cameras: str = "CAM_F0",
@@ -26,7 +26,7 @@ def run(
     """Render the cameras of a scene's log, or of a recorded episode.
 
     Args:
-        scene: A scene file.
+        scene: A scene file. Without one, the first bundled scene.
         out: A file that ends in .mp4, or a folder for PNG images.
         cameras: Names separated by commas, such as CAM_L0,CAM_F0,CAM_R0. A video has them side by side.
         scale: Of 1920 x 1080.
@@ -43,12 +43,15 @@ def run(
 
     sensor = render_bridge.SplatSensor(gaussians=gaussians, fixer=fixer)
 
-    from odyssey_jax.scene.file import load_scene
+    from odyssey_jax.api import BUNDLED
+    from odyssey_jax.scene.file import load_scene, scene_files
     from odyssey_jax.world.cameras import Cameras
     from render_bridge import footage
 
     chosen = Cameras(names=tuple(name.strip().upper() for name in cameras.split(",")), scale=scale)
-    frames = footage.frames_of(load_scene(scene), sensor, _slice(ticks), results, traffic)
+    frames = footage.frames_of(
+        load_scene(scene or scene_files(BUNDLED)[0]), sensor, _slice(ticks), results, traffic
+    )
     about = sensor.settings()
     what = f"{chosen.width}x{chosen.height}, {about['name']}, Fixer {about['fixer']}, on {about['device']}"
     if out is not None:

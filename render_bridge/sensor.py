@@ -62,7 +62,9 @@ class SplatSensor:
         self._source = None if gaussians is None else Path(gaussians).absolute()
         self._wanted_fixer, self._wanted_device, self._jpeg = fixer, device, jpeg
 
-    # These three are made on first use, so that a new sensor can be sent to a worker on another machine.
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the options travel to a worker on another machine. The rest is made there, on first use."""
+        return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
 
     @functools.cached_property
     def device(self) -> torch.device:

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import pickle
 import subprocess
 import sys
 
@@ -74,6 +75,12 @@ def test_a_signal_shows_the_light_of_the_world_and_only_to_its_own_side():
         for image in images
     ]
     assert lit == [[], [Light.GREEN], [Light.YELLOW], [Light.RED], []]
+
+
+def test_a_sensor_travels_without_its_scenes():
+    sensor = SplatSensor(jpeg=True)
+    sensor.open(roads.bend(rows=3))
+    assert len(sent := pickle.dumps(sensor)) < 1000 and pickle.loads(sent).settings() == sensor.settings()
 
 
 def write_ply(path, gaussians, *, without=(), **options):
