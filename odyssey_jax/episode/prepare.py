@@ -43,7 +43,8 @@ def tables_of(scene: Scene, rules: Rules) -> World:
     validate(scene)
     content = scene_hash(dataclasses.replace(scene, name="", tags=()))  # neither shapes the tables
     world = cached_world(f"{content} {rules.prepared}", lambda: build_world(scene, rules))
-    needs = [*axis_lengths(world), ("slots", int(world.slots_wanted))]
+    standing = int(np.diff(world.reactive.obstacles.start[0]).max())  # those on the log's own clock
+    needs = [*axis_lengths(world), ("slots", int(world.slots_wanted)), ("obstacles", standing)]
     for size in SIZE_CLASSES:
         if not (excess := [(axis, length) for axis, length in needs if length > capacity(size, axis)]):
             return world.replace(size=size, prepared_with=rules.prepared)
