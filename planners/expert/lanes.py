@@ -72,7 +72,7 @@ def _read_lane(
     x, y, heading, width, limit, connector = jnp.where(mask[:, None], points, points[last][None]).T
     beyond = GUIDE_STEP_M * jnp.maximum(index - last, 0)
     path = Path(x + beyond * jnp.cos(heading), y + beyond * jnp.sin(heading), unwrap(heading), GUIDE_STEP_M)
-    curvature = jnp.gradient(path.heading, GUIDE_STEP_M)
+    curvature = jnp.asarray(jnp.gradient(path.heading, GUIDE_STEP_M))
 
     limit = style.limit_share * jnp.where(limit > 0, limit, style.unknown_limit_mps)
     inside = (connector > 0) & mask

@@ -88,7 +88,7 @@ def watch(tracks: Tracks, obs: Observation, lanes: Lane) -> tuple[Others, Place]
 
     An actor matters by how near to a lane it is or is about to be, and a little by how near to the ego.
     """
-    assert obs.actors is not None and obs.actors_mask is not None
+    assert obs.actors is not None and obs.actors_kind is not None and obs.actors_mask is not None
     x, y, _, vx, vy, _, _ = obs.actors.T
     places = jax.vmap(lambda path: path.locate(x, y))(lanes.path)
     drift = TIMES[-1] * into_axes(vx[None], vy[None], places.cos, places.sin)[1]
@@ -149,7 +149,7 @@ def leads(others: Others, place: Place, lane: Path, offsets: Float[Array, " poin
     return Leads(arc, share[None] * others.speed, reaches & ahead[None])
 
 
-def cuts_in(others: Others, place: Place, speed: Values, headway_s: Values) -> Bool[Array, ""]:
+def cuts_in(others: Others, place: Place, speed: Values, headway_s: float) -> Bool[Array, ""]:
     """Whether moving into a lane now would leave someone who drives in it less than this headway."""
     along = others.vx * place.cos + others.vy * place.sin
     gap = -REAR_M - place.arc - others.now.length / 2

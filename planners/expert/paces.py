@@ -59,15 +59,16 @@ def drive(
         comfortable_decel_mps2=style.braking_mps2,
     )
     stopping = following.replace(min_gap_m=LINE_GAP_M, headway_s=SPEED_LEAD_S)
+    unhindered = jnp.asarray(jnp.inf)  # as the desired speed, which leaves only the IDM's reaction to a lead
     stop = jnp.where(pace.waits, jnp.minimum(lane.stop, lane.junction[0]), lane.stop)
 
     def law(now: Motion, leads: Leads) -> Values:
         speed, front = now.speed, now.arc + FRONT_M
         wanted = pace.share * lane.path.sample(lane.top_speed, now.arc + SPEED_S * speed)
         accel = jnp.clip((wanted - speed) / SPEED_S, -style.braking_mps2, style.accel_mps2)
-        accel = jnp.minimum(accel, raw_acceleration(speed, jnp.inf, stop - front, 0.0, stopping))
+        accel = jnp.minimum(accel, raw_acceleration(speed, unhindered, stop - front, jnp.zeros(()), stopping))
         lead_speed = jnp.minimum(leads.speed, speed + PULLING_AWAY_MPS)
-        behind = raw_acceleration(speed, jnp.inf, leads.arc - front, lead_speed, following)
+        behind = raw_acceleration(speed, unhindered, leads.arc - front, lead_speed, following)
         accel = jnp.minimum(
             accel, jnp.min(jnp.where(leads.in_the_way & (leads.arc > now.arc), behind, jnp.inf))
         )

@@ -71,7 +71,7 @@ class Expert(Planner):
             rude = cuts_in(others, place, obs.speed, self.style.headway_s / 2)
             return cost + self._path_cost(lane, side, rude, memory), accel[:, 0], curvature
 
-        cost, accel, curvature = jax.vmap(propose)(lanes, places, PATH_SIDES)
+        cost, accel, curvature = jax.vmap(propose)(lanes, places, jnp.asarray(PATH_SIDES))
         lane_y = lanes.path.y[:, 0]
         is_open = (PATH_LANES == 0) | (lanes.exists & (jnp.abs(lane_y) < NEXT_LANE_M[1]))
         path, row = jnp.divmod(jnp.argmin(jnp.where(is_open[:, None], cost, jnp.inf)), cost.shape[1])

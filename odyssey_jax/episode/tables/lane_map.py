@@ -87,4 +87,4 @@ def signalled_lanes(scene: Scene, reach: shapely.Geometry) -> SignalledLanes:
 
 
 def _by_position(poses: Float[np.ndarray, "lines points 3"]) -> Int[np.ndarray, " lines"]:
-    return np.lexsort(np.vstack(poses[..., :2].transpose(1, 2, 0)))
+    return np.lexsort(poses[..., :2].reshape(len(poses), 2 * poses.shape[1]).T)
