@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import shapely
 from pytest import approx
 
 import odyssey_jax as oj
 from odyssey_jax.episode.tables import frame, sections
 from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M
-from odyssey_jax.scene.types import ActorKind, Command, Control, Light, Signal
+from odyssey_jax.scene.types import ActorKind, Command, Control, Light, SDEdge, Signal
 from odyssey_jax.sim import guidance, lqr, termination, vehicle
 from odyssey_jax.sim.sections import lights
 from odyssey_jax.world.bodies import Ego
@@ -186,6 +187,39 @@ def test_the_route_runs_out():
     staged = with_roadblocks(scene(along((0, 0), (100, 0)), lanes=[lane("road", (-20, 0), (200, 0))]))
     staged = replace(staged, route=replace(staged.route, xy=staged.route.xy[:51]))
     assert states(oj.prepare(staged, size="standard"), 10.0).end[-1] == oj.End.ROUTE_EXHAUSTED
+
+
+def test_a_motorway_log_does_not_stray_during_the_warm_up():
+    assert states(world_of(along((0, 0), (900, 0), step=3.0)), 30.0).end[-1] == oj.End.DESTINATION_ARRIVAL
+
+
+@pytest.mark.parametrize("speed", [np.nan, np.inf, 1e6, 1e30])
+def test_an_absurd_plan_is_the_planners_failure(speed):
+    assert states(world_of(along((0, 0), (100, 0))), speed).end[-1] == oj.End.MODEL_FAIL
+
+
+@pytest.mark.parametrize(("far", "turn"), [(150.37, 0.0), (150.0, 0.0), (150.0, 0.6)])
+def test_a_route_may_return_along_the_same_road(far, turn):
+    rotation = np.array([[np.cos(turn), np.sin(turn)], [-np.sin(turn), np.cos(turn)]])
+    road = np.array([[-20.0, 0], [far, 0]]) @ rotation
+    graph = SDEdge(xy=road, start=0, end=1, twin=1), SDEdge(xy=road[::-1], start=1, end=0, twin=0)
+    drive = along((0, -2), (far - 1, -2), (far - 1, 2), (20, 2)) @ rotation
+    staged = scene(drive, lanes=[lane("road", *road, width=20)], graph=graph, edges=(0, 1))
+    world = oj.prepare(with_roadblocks(staged))
+    assert world.route.trusted
+    assert float(world.route.length) == approx(2 * far + 40, abs=1)
+    assert np.isfinite(world.route.heading).all()
+    knots = np.asarray(world.graph.knots)
+    assert np.abs(np.diff(knots, axis=0)[0, knots[0] < 1000]).max() < 1
+
+
+def test_a_lane_whose_outline_crosses_itself_is_still_road():
+    bow_tie = replace(
+        lane("road", (0, 0), (100, 0)), polygon=shapely.Polygon([(0, -9), (100, 9), (100, -9), (0, 9)])
+    )
+    world = world_of(along((0, 0), (100, 0)), lanes=[bow_tie, lane("beside", (0, 9), (100, 9))])
+    inside = world.road.grid.contains(jnp.zeros(3, int), jnp.array([10.0, 50, 90]), jnp.array([1.0, -5, 1]))
+    assert inside.tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("spacing_m", [1.0, 0.05, 7.0])

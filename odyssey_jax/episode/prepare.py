@@ -9,7 +9,7 @@ import numpy as np
 from odyssey_jax.episode.cache import cached_world
 from odyssey_jax.episode.tables.build import build_world
 from odyssey_jax.errors import InputError
-from odyssey_jax.rules import Rules
+from odyssey_jax.rules import Rules, as_rules
 from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.scene.validation import validate
@@ -17,13 +17,15 @@ from odyssey_jax.world.sizes import SIZE_CLASSES, axis_lengths, capacity, pad
 from odyssey_jax.world.tables import World
 
 
-def prepare(scenes: Scene | Iterable[Scene], *, rules: Rules | None = None, size: str | None = None) -> World:
+def prepare(
+    scenes: Scene | Iterable[Scene], *, rules: str | Rules = "official", size: str | None = None
+) -> World:
     """The World of one scene, or a batch of Worlds for `jax.vmap`.
 
     A batch is padded to the smallest size class that holds all of its scenes. `size` asks for at least
     that class, which is the cure for an episode that ends as `End.OVERFLOW`.
     """
-    rules = Rules.official() if rules is None else rules
+    rules = as_rules(rules)
     if size is not None and size not in SIZE_CLASSES:
         raise InputError(f"size is one of {SIZE_CLASSES}, not {size!r}")
     tables = [tables_of(scene, rules) for scene in ([scenes] if isinstance(scenes, Scene) else scenes)]

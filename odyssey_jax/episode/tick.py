@@ -21,6 +21,7 @@ from odyssey_jax.world.state import NEVER, Arrival, End, Guidance, State
 from odyssey_jax.world.tables import World
 
 TRAFFIC: dict[str, Callable[[], Traffic]] = {"nr": Replay, "r": Reactive}
+ABSURD_MPS = 1000.0  # a plan that drives the ego this fast is as good as infinite
 PLAN_SPAN_S = 0.3, 20.0  # the fits need two intervals, and their cost grows with the square of the span
 
 
@@ -70,11 +71,11 @@ def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float
         & (state.tick >= WARMUP_TICKS)
         & guidance.is_exhausted(world.route, state.guidance.route_arc)
     )
-    failed = ~jnp.all(jnp.isfinite(plan))
+    failed = ~exhausted & ~jnp.all(jnp.isfinite(plan))
     ego = control.follow(
         world.log, state.tick, state.ego, jnp.where(failed | exhausted, 0.0, plan), plan_dt, rules
     )
-    failed |= ~jnp.isfinite(ego.accel + ego.steer + ego.yaw_rate)
+    failed |= ~(jnp.abs(ego.speed) < ABSURD_MPS) | ~jnp.isfinite(ego.steer)
     ego = stored(select(failed, state.ego, ego))
 
     moved, now = advance_traffic(world, state, ego, rules)

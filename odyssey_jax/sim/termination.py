@@ -31,7 +31,8 @@ def judge(
     progress = ratio(found.arc, route.finish_length)
 
     # A trusted span is both fence and finish line, so an ego near the cursor is within the fence.
-    doubtful = ~route.trusted | (found.distance > rules.deviation_m)
+    # That span begins where the warm-up ends, which on a motorway is over 30 m from the start.
+    doubtful = (tick >= WARMUP_TICKS) & (~route.trusted | (found.distance > rules.deviation_m))
     strayed = only_if(
         doubtful, lambda: nearest(route.fence, ego.xy).distance > rules.deviation_m, jnp.array(False)
     )

@@ -107,7 +107,7 @@ class Referee:
         return s[latest_nearest] / line.length >= 0.99 and norm(xy - line.xy[-1]) <= self.goal_radius
 
     def verdict(self, tick, xy, *, exhausted=False):
-        if self.corridor.distance(xy) > DEVIATION:
+        if tick >= HANDOFF and self.corridor.distance(xy) > DEVIATION:
             return "route_deviation"
         if exhausted:
             return "route_exhausted"

@@ -12,6 +12,7 @@ MAX_STARTS = 20
 STARTS_APART_M = 8.0
 START_SLACK_M = 40.0
 WINDOW_M = 60.0
+TIE_M = 1e-7  # the first segment wins a tie, also where rounding tells the two ways of one road apart
 
 
 class Alignment(NamedTuple):
@@ -35,7 +36,8 @@ def align(points: polyline.Points, line: polyline.Points) -> Alignment:
         least, most = np.maximum(low - start, 0), np.minimum(high - start, length)
         along = np.minimum(np.maximum(dx * cos + dy * sin, least), most)
         square = np.where(least <= most + 1e-9, (dx - along * cos) ** 2 + (dy - along * sin) ** 2, np.inf)
-        best = np.arange(len(low)), square.argmin(axis=1)
+        tied = square <= (np.sqrt(square.min(axis=1, keepdims=True)) + TIE_M) ** 2
+        best = np.arange(len(low)), tied.argmax(axis=1)
         arcs.append(start[best[1]] + along[best])
         distances.append(np.sqrt(square[best]))
     arc, distance = np.transpose(arcs), np.transpose(distances)

@@ -84,7 +84,11 @@ def _zones(connectors: list[Lane]) -> list[shapely.Geometry]:
     zones = []
     for lane, sides in zip(connectors, ends, strict=True):
         grown = [shapely.buffer(lane.polygon, GROWTH_M, quad_segs=16), *past_stop_lines, *sides]
-        zones.append(shapely.union(lane.polygon, shapely.intersection_all(grown)) if sides else lane.polygon)
+        zones.append(
+            shapely.union(shapely.make_valid(lane.polygon), shapely.intersection_all(grown))
+            if sides
+            else lane.polygon
+        )
     return zones
 
 

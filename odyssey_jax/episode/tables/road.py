@@ -35,7 +35,9 @@ def road_table(scene: Scene, reach: shapely.Geometry, shapes: ShapesBuilder, rul
     route_lanes = [lane.polygon for lane in lanes if lane.roadblock in route]
     regions = lane_level + areas(AreaKind.DRIVABLE), route_lanes + areas(AreaKind.INTERSECTION)
     grid = build_grid(
-        [shapely.simplify(shapely.union_all(region), 1e-4) for region in regions], reach, origin(scene)
+        [shapely.simplify(shapely.union_all(shapely.make_valid(region)), 1e-4) for region in regions],
+        reach,
+        origin(scene),
     )
     added = [shapes.add_polygon(polygon) for polygon in lane_level]
     centerline = np.full(max(added, default=0) + 1, -1)

@@ -27,13 +27,13 @@ class Span(NamedTuple):
 
 def route_line(scene: Scene) -> polyline.Points:
     """The route in the World's frame, thinned where a metre has more vertices than the searches allow."""
-    line = polyline.without_repeats(scene.route.xy - origin(scene))
-    kept = list(line[:VERTICES_PER_METRE])
-    for point in line[VERTICES_PER_METRE:]:
-        while len(kept) >= VERTICES_PER_METRE and np.hypot(*(point - kept[-VERTICES_PER_METRE])) < 1:
-            kept.pop()
-        kept.append(point)
-    return np.array(kept)
+    line = polyline.without_repeats(scene.route.xy - origin(scene), tolerance_m=1e-6)
+    while True:
+        arc = polyline.arc_lengths(line)
+        crowded = 1 + np.flatnonzero(arc[VERTICES_PER_METRE:] - arc[:-VERTICES_PER_METRE] < 1)
+        if not len(crowded):
+            return line
+        line = polyline.without_repeats(np.delete(line, crowded[::2], axis=0), tolerance_m=1e-6)
 
 
 def scored_span(scene: Scene, line: polyline.Points) -> Span:
