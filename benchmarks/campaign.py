@@ -83,10 +83,10 @@ class Creep(oj.Planner):
 
 class HostCreep(oj.HostPlanner):
     def __init__(self, width: int) -> None:
-        self.plans, self.times = np.tile(CREEP, (width, 1, 1)), list[float]()
+        self.plans, self.times = np.tile(CREEP, (width, 1, 1)), list[tuple[float, float]]()
 
     def plan(self, memory: None, batch: oj.Batch) -> tuple[None, np.ndarray]:
-        self.times.append(time.process_time())
+        self.times.append((time.process_time(), time.thread_time()))
         np.from_dlpack(batch.obs.route)
         return memory, self.plans + (np.nan if len(self.times) > CHUNKS * CHUNK_TICKS else 0)
 
@@ -116,8 +116,11 @@ def host_loop(scenes: Path, width: int = 32, repeats: int = 5) -> None:
             list(compiled._advance())
         planner = HostCreep(width)
         list(filled(host_pool.HostPool(planner, rules, traffic, width)).drain())
-        world, whole = (np.median(np.diff(t)) / CHUNK_TICKS for t in (times, planner.times[::CHUNK_TICKS]))
-        print(f"world {1e3 * world:.2f} ms, with the host loop {1e3 * whole:.2f} ms", flush=True)
+        world = 1e3 * np.median(np.diff(times)) / CHUNK_TICKS
+        whole, python = 1e3 * np.median(np.diff(planner.times[::CHUNK_TICKS], axis=0), axis=0) / CHUNK_TICKS
+        print(
+            f"compiled loop {world:.2f} ms; host loop {whole:.2f} ms, {python:.2f} of it in Python's thread"
+        )
 
 
 if __name__ == "__main__":

@@ -124,5 +124,5 @@ def test_gradients_are_finite_and_reach_the_idm_parameters():
             clearance(rules.replace(idm=rules.idm.replace(**{name: np.float32(value)})))[0]
             for value in getattr(rules.idm, name) + np.array([-step, step])
         )
-        assert getattr(slopes.idm, name) == pytest.approx((high - low) / (2 * step), rel=0.03)
+        assert float(getattr(slopes.idm, name)) == pytest.approx(float(high - low) / (2 * step), rel=0.03)
         assert getattr(slopes.idm, name) != 0

@@ -181,7 +181,7 @@ def _and(so_far: Bool[Array, ""], test: Callable[[], Array]) -> Bool[Array, ""]:
 
 def _crosses(box: Boxes, speed: Values, others: Boxes, speeds: Slots) -> Mask:
     """Whether a vehicle that heads another way would be hit soon, if both kept their velocities."""
-    seen, times = others.seen_from(box), np.arange(0, CROSSING_S + DT / 2, DT, np.float32)[:, None]
+    seen, times = others.seen_from(box), np.arange(0, CROSSING_S + DT / 2, DT, dtype=np.float32)[:, None]
     later = expand(seen, 0).replace(
         x=seen.x[None] + times * (speeds * seen.cos - speed)[None],
         y=seen.y[None] + times * (speeds * seen.sin)[None],

@@ -104,4 +104,5 @@ def _appended(path: Path, rail: Int[Array, " slots"], rails: Rails) -> Path:
         (path.first_knot, knot),
         (path.knot_shift, first_knot - knot),
     )
-    return Path(*(jnp.concatenate([old[1:], new[None]]) for old, new in legs), start + rails.length[rail])
+    shifted = (jnp.concatenate([old[1:], new[None]]) for old, new in legs)
+    return Path(*[*shifted, start + rails.length[rail]])

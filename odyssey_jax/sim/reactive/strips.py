@@ -126,7 +126,7 @@ def chain_distance(a: Packed, b: Packed) -> Float[Array, "..."]:
 
 def _corner_square(box: Boxes, other: Boxes) -> Float[Array, "..."]:
     """The squared distance from a box to the nearest corner of another."""
-    seen, square = other.seen_from(box), jnp.inf
+    seen, square = other.seen_from(box), jnp.float32(jnp.inf)
     for ahead, left in ((0.5, 0.5), (-0.5, 0.5), (-0.5, -0.5), (0.5, -0.5)):
         x = seen.x + ahead * seen.length * seen.cos - left * seen.width * seen.sin
         y = seen.y + ahead * seen.length * seen.sin + left * seen.width * seen.cos

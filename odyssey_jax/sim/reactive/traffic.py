@@ -176,6 +176,6 @@ def _all_actors(logged: Actors, fleet: Fleet, world: World) -> Actors:
         vx=fleet.speed * fleet.box.cos,
         vy=fleet.speed * fleet.box.sin,
         present=fleet.active,
-        overflow=None,
+        overflow=None,  # type: ignore[arg-type]
     )
     return apart(join(*apart((logged.replace(overflow=None), driven)))).replace(overflow=logged.overflow)

@@ -35,8 +35,8 @@ def warm_up_showings(
     for candidate in np.flatnonzero(early & ~refused):
         age = logs.age[logs.candidate == candidate]
         box = np.flatnonzero((age >= 0) & (age < WARMUP_TICKS))
-        clock, spawns = logs.table.section[candidate] + 1, np.diff(age[box], prepend=-2) > 1
-        yield Showing(logs.table.track[candidate], clock, age[box], box, spawns)
+        clock, spawns = int(logs.table.section[candidate]) + 1, np.diff(age[box], prepend=-2) > 1
+        yield Showing(int(logs.table.track[candidate]), clock, age[box], box, spawns)
 
 
 def obstacles(
