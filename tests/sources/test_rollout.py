@@ -105,3 +105,14 @@ def test_files_that_cannot_be_read(tmp_path, release):
     (tmp_path / "routeds_NR.csv").write_text("scene;react;RouteDS\nodyssey_scene011;nr;1,5\n")
     with pytest.raises(InputError, match=r"routeds_NR\.csv is not as the release wrote it"):
         read_rollout(path)
+
+
+def test_the_timetable_is_found_by_the_name_within_the_scene_id(tmp_path, release):
+    def read(name):
+        path = write_rollout(tmp_path, replace(SCENE, name=name), driven(SCENE, "nr")[0])
+        return read_rollout(path, release=release).scene
+
+    scene = read("odyssey_scene011_w0-1000")
+    assert scene.name == SCENE.name and scene.route.scored_signals
+    with pytest.raises(InputError, match="the release has none for 'odyssey_scene012'"):
+        read("odyssey_scene012")

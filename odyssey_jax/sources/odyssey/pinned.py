@@ -12,6 +12,7 @@ from odyssey_jax.geometry.polyline import Points, direction
 from odyssey_jax.rules import COARSE_STRIDE, DT, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS
 from odyssey_jax.scene.types import Area, AreaKind, EgoLog, Lane, RoadMap, Route, Scene, SDEdge
 from odyssey_jax.scene.validation import check_size
+from odyssey_jax.sources.odyssey.table import name_within
 from odyssey_jax.sources.sd_crop import crop_graph
 
 Json = Mapping[str, Any]
@@ -34,7 +35,7 @@ def pinned_scene(arrays: Mapping[str, np.ndarray], inputs: Json, warnings: list[
     roadblocks = tuple(str(id_) for id_ in arrays.get("route_roadblock_ids", ()))
     graph, route = _route(inputs["rc"], arrays["ds_states"][:, :2])
     return Scene(
-        name=str(arrays["scene"]),
+        name=name_within(str(arrays["scene"])),
         ego=_ego_log(arrays, inputs["rc"], warnings),
         tracks=(),
         road=_road(inputs["map"], inputs.get("tlc") or {}, roadblocks),

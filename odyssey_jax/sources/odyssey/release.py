@@ -83,7 +83,7 @@ class Release:
 
     def scored_signals(self, scene: str) -> tuple[str, ...]:
         """The designated roadblocks, without those whose heads cannot show red and so are never charged."""
-        if not self._has_timetable(scene):
+        if not self.has_timetable(scene):
             return ()
         with json_file(self._root / _TIMETABLES / "designated.json", CLONE) as designated:
             return tuple(
@@ -97,7 +97,7 @@ class Release:
         self, scene: str, signals: tuple[Signal, ...], *, upsampling: int = 1
     ) -> tuple[Signal, ...]:
         """Overwrite the logged colours on the rows that the scene's timetable covers, if it has one."""
-        if not self._has_timetable(scene):
+        if not self.has_timetable(scene):
             return signals
         path = self._root / _TIMETABLES / f"{scene}.json"
         states = {signal.connector: signal.state.copy() for signal in signals}
@@ -123,6 +123,7 @@ class Release:
                         states[connector][first * upsampling : (last + 1) * upsampling] = _COLOURS[colour]
         return tuple(dataclasses.replace(signal, state=states[signal.connector]) for signal in signals)
 
-    def _has_timetable(self, scene: str) -> bool:
+    def has_timetable(self, scene: str) -> bool:
+        """Whether the scene of this published name has a signal timetable."""
         with json_file(self._root / _TIMETABLES / "tlc_timetable_set.json", CLONE) as listed:
             return scene in listed["scenes"]

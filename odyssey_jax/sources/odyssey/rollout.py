@@ -79,6 +79,11 @@ def _rollout(arrays: Mapping[str, np.ndarray], official: Json | None, release: R
     if "signal_patched" in (stored := inputs.get("tlc") or {}):  # only a scene with a timetable scores lights
         if release is None:
             raise InputError(f"only the release knows which signals of {scene.name} are scored: {CLONE}")
+        if not release.has_timetable(scene.name):
+            raise InputError(
+                f"the run had a signal timetable, but the release has none for {scene.name!r}; "
+                "give the checkout that made the run as --release"
+            )
         lights = _lights(stored, len(ego))
         scene = _with_signals(scene, stored["connector_ids"], lights, release.scored_signals(scene.name))
     validate(scene)

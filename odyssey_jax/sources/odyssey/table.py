@@ -31,6 +31,16 @@ def published_name(number: int) -> str:
     return f"odyssey_scene{number:03d}"
 
 
+def name_within(scene_id: str) -> str:
+    """The published name in a run's scene id, found as the release finds it, or else the whole id.
+
+    >>> name_within("odyssey_scene011_w0-1000"), name_within("town-41")
+    ('odyssey_scene011', 'town-41')
+    """
+    match = re.search(r"odyssey_scene\d{3}", scene_id)
+    return match[0] if match else scene_id
+
+
 def listed_token(table: Path, number: int) -> str:
     """The first lidar token that `scenes.csv` gives for a scene."""
     try:
