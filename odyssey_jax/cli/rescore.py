@@ -19,6 +19,7 @@ TOLERANCES = {
     **dict.fromkeys(("Comf", "collision_count", "tl_violation_count"), 0.0),
     **dict.fromkeys(("plc_stops", "plc_reached", "plc_pass", "plc_late", "plc_fail"), 0.0),
 }
+EFF_SHARE = 2e-4  # of Eff, if that is more: it divides by the traffic's speeds, which round up to 1/8192 m/s
 
 
 def run(files: tuple[Path, ...], /, *, release: Path | None = None, scenes: Path | None = None) -> int:
@@ -80,14 +81,15 @@ def _print_scores(rollout: "Rollout") -> str:
 def differences(ours: Mapping[str, float], theirs: Mapping[str, str]) -> list[str]:
     """The columns of an official row that are not ours. A blank equals only a blank."""
 
-    def equal(value: float, cell: str, tolerance: float) -> bool:
+    def equal(column: str) -> bool:
+        value, cell = ours[column], theirs[column]
+        tolerance = max(TOLERANCES[column], EFF_SHARE * value if column == "Eff" else 0.0)
         try:
             return abs(value - float(cell)) <= tolerance if cell else math.isnan(value)
         except ValueError:
             return False
 
-    shared = (column for column in TOLERANCES if column in theirs)
-    return [column for column in shared if not equal(ours[column], theirs[column], TOLERANCES[column])]
+    return [column for column in TOLERANCES if column in theirs and not equal(column)]
 
 
 def _traffic_report(rollout: "Rollout", path: Path | None) -> str:

@@ -66,6 +66,14 @@ def test_blanks_and_tolerances():
     assert differences(ours, theirs) == ["RC", "PLCS", "plc_late"]
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "differs"),
+    [(20, "20.009", False), (20, "20.011", True), (600, "600.11", False), (600, "600.13", True)],
+)
+def test_the_tolerance_of_eff_grows_with_it(ours, theirs, differs):
+    assert bool(differences({"Eff": ours}, {"Eff": theirs})) == differs
+
+
 def test_our_replay_around_the_recorded_ego_is_the_references(tmp_path, release, capsys):
     save_scene(SCENE, tmp_path / file_name(SCENE.name))
     code, out, _ = rescore(capsys, written(tmp_path), "--release", release, "--scenes", tmp_path)
