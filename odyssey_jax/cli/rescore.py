@@ -67,7 +67,8 @@ def _print_scores(rollout: "Rollout") -> str:
     _, score = score_recording(rollout.scene, rollout.recording, Rules.official())
     ours = {column: float(getattr(score, column)) for column in TOLERANCES}
     theirs = rollout.official or {}
-    different = differences(ours, theirs)
+    scored = bool(theirs) and not theirs.get("scoring_error")
+    different = differences(ours, theirs) if scored else []
     print(f"  {'':18} {'ours':>10} {'official' if theirs else '':>10}".rstrip())
     for column, tolerance in TOLERANCES.items():
         value = "" if math.isnan(ours[column]) else f"{ours[column]:.{5 if tolerance else 0}f}"
@@ -75,7 +76,7 @@ def _print_scores(rollout: "Rollout") -> str:
         print(f"  {column:18} {value:>10} {theirs.get(column, ''):>10}  {mark}".rstrip())
     if theirs.get("scoring_error"):
         print(f"  The release failed to score this run: {theirs['scoring_error']}")
-    return "without an official row" if not theirs else "differ" if different else "agree"
+    return "without an official row" if not scored else "differ" if different else "agree"
 
 
 def differences(ours: Mapping[str, float], theirs: Mapping[str, str]) -> list[str]:

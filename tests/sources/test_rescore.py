@@ -53,6 +53,14 @@ def test_a_damaged_file_does_not_stop_the_others(tmp_path, release, capsys):
     assert "rollout_trajectory.npz: truncated" in errors
 
 
+def test_a_row_that_the_release_failed_to_score_is_not_compared(tmp_path, release, capsys):
+    path = written(tmp_path)
+    (tmp_path / "routeds_NR.csv").write_text(f"scene,react,RouteDS,scoring_error\n{SCENE.name}_w0,nr,,Oops\n")
+    code, out, _ = rescore(capsys, path, "--release", release)
+    assert (code, out.splitlines()[-1]) == (0, "Runs: 1 without an official row")
+    assert "Oops" in out and "differs" not in out
+
+
 def test_blanks_and_tolerances():
     ours = {"RouteDS": 50.004, "RC": 0.5004, "PLCA": math.nan, "PLCS": math.nan, "Comf": 1.0, "plc_late": 0.0}
     theirs = {

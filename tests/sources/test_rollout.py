@@ -116,3 +116,10 @@ def test_the_timetable_is_found_by_the_name_within_the_scene_id(tmp_path, releas
     assert scene.name == SCENE.name and scene.route.scored_signals
     with pytest.raises(InputError, match="the release has none for 'odyssey_scene012'"):
         read("odyssey_scene012")
+
+
+@pytest.mark.parametrize("change", [{"scene": "odyssey_scene099"}, {"steps": 9}, {"term_reason": "stopped"}])
+def test_the_row_of_another_run_is_refused(tmp_path, release, change):
+    path = written(tmp_path, row=driven(SCENE, "nr")[1] | change)
+    with pytest.raises(InputError, match=f"another run's: {next(iter(change))} is"):
+        read_rollout(path, release=release)

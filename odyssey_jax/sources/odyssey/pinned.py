@@ -81,7 +81,10 @@ def _route(rc: Json, driven: Points) -> tuple[tuple[SDEdge, ...], Route]:
 
 def _road(stored: Json, lights: Json, roadblocks: tuple[str, ...]) -> RoadMap:
     if "lane_graph" not in stored:
-        raise InputError("it has no lane graph, which the release at 8c4a902 always stores")
+        raise InputError(
+            "it has no lane graph, so it cannot be scored here; "
+            "when the release fails to store one, it logs that and scores P_PLC = 1"
+        )
     shapes = list(zip(stored["tokens"], stored["types"], shapely.from_wkb(stored["wkb"]), strict=True))
     outlines = {id_: shape for id_, layer, shape in shapes if layer in ("LANE", "LANE_CONNECTOR")}
     lanes = tuple(_route_lanes(stored["lane_graph"], outlines, lights))

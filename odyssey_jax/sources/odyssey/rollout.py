@@ -20,6 +20,7 @@ from odyssey_jax.sources.odyssey.pickles import load_arrays
 from odyssey_jax.sources.odyssey.pinned import Json, pinned_scene
 from odyssey_jax.sources.odyssey.release import CLONE, TIMETABLE_ROWS, Release
 from odyssey_jax.sources.odyssey.scenario import KINDS
+from odyssey_jax.sources.odyssey.table import name_within
 from odyssey_jax.world.state import End
 
 UNSET_POSE_JUMP_M = 10.0  # an actor that ends at rest, this far from its previous box, had no pose
@@ -89,6 +90,7 @@ def _rollout(arrays: Mapping[str, np.ndarray], official: Json | None, release: R
     validate(scene)
     reactive = official["react"] == "r" if official else "idm" in arrays.get("agent_source_mode", ())
     reason = _OLD_REASONS.get(inputs["term_reason"], inputs["term_reason"])
+    _check_same_run(official or {}, scene=scene.name, steps=WARMUP_TICKS + len(ego) - 1, reason=reason)
     tokens, ids, kinds, boxes = _road_users(inputs["actors"])
     recording = Recording(
         pose=ego[:, :3],
@@ -166,6 +168,18 @@ def _with_signals(
     on_route = tuple(id_ for id_ in scored if id_ in scene.route.roadblocks)
     route = dataclasses.replace(scene.route, scored_signals=on_route)
     return dataclasses.replace(scene, signals=signals, route=route)
+
+
+def _check_same_run(row: Json, *, scene: str, steps: int, reason: str) -> None:
+    """Blank cells say nothing, and a row may spell the scene and the reason as a rollout may."""
+    logged = row.get("term_reason", "")
+    for column, theirs, ours in (
+        ("scene", name_within(row.get("scene", "")), scene),
+        ("steps", row.get("steps", ""), str(steps)),
+        ("term_reason", _OLD_REASONS.get(logged, logged), reason),
+    ):
+        if theirs and theirs != ours:
+            raise InputError(f"the result row beside it is another run's: {column} is {theirs}, not {ours}")
 
 
 def _official_row(folder: Path) -> Json | None:
