@@ -7,20 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from odyssey_jax.episode.prepare import prepare
 from odyssey_jax.episode.rollout import trace_ticks
 from odyssey_jax.episode.tables.frame import origin
-from odyssey_jax.episode.tick import as_traffic, reset
+from odyssey_jax.episode.tick import advance_traffic, as_traffic, reset
 from odyssey_jax.errors import InputError
 from odyssey_jax.loops import select
 from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.scene.types import ActorKind, Scene
-from odyssey_jax.sim import control, sections
+from odyssey_jax.sim import control
 from odyssey_jax.sources.odyssey.rollout import Rollout
 from odyssey_jax.world.bodies import Actors, Ego
-from odyssey_jax.world.interfaces import Moment, Traffic
+from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.sizes import SIZE_CLASSES
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import World
@@ -72,13 +72,9 @@ def _follow(world: World, motion: Float[Array, "ticks 6"], traffic: Traffic, rul
     """The actors from tick 1 on. A rollout lacks the warm-up, so our controller drives that."""
     recorded = Ego.at(motion[:, :3], speed=motion[:, 3], accel=motion[:, 4], yaw_rate=motion[:, 5])
 
-    def advance(state: State, given: tuple[Int[Array, ""], Ego]) -> tuple[State, Actors]:
-        tick, ego = given
+    def advance(state: State, ego: Ego) -> tuple[State, Actors]:
         warming = control.follow(world.log, state.tick, state.ego, jnp.zeros((8, 3)), 0.5, rules)
-        ego = select(tick < WARMUP_TICKS, warming, ego)
-        opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
-        now = Moment(tick, ego, state.ego, tick - opened, sections.lights(world, tick - opened))
-        memory, actors = traffic.step(state.traffic_memory, world, rules, now)
-        return state.replace(tick=tick, ego=ego, opened=opened, traffic_memory=memory), actors
+        state, _ = advance_traffic(world, state, select(state.tick + 1 < WARMUP_TICKS, warming, ego), rules)
+        return state, state.actors
 
-    return lax.scan(advance, reset(world, rules, traffic=traffic), (jnp.arange(len(motion)) + 1, recorded))[1]
+    return lax.scan(advance, reset(world, rules, traffic=traffic), recorded)[1]
