@@ -89,6 +89,24 @@ def test_a_map_without_long_drives_is_given_up(tmp_path, monkeypatch):
         first(1, City(stubs))
 
 
+def test_a_failed_district_and_a_failed_drive_do_not_end_the_search(tmp_path, monkeypatch):
+    def no_route(*_, **__):
+        raise InputError("no way through")
+
+    monkeypatch.setattr(generation, "MAX_BARREN_RUNS", 2)
+    private = extract(tmp_path / "private.osm", [(0, 0), (600, 0), (1200, 0)], access="no")
+    with pytest.raises(InputError, match=r"2 SUMO runs in a row.*last error was: .*netconvert"):
+        first(1, City(private))
+
+    monkeypatch.setattr(generation, "MAX_BARREN_RUNS", 1)
+    monkeypatch.setattr(generation, "cut_scene", no_route)
+    monkeypatch.setattr(towns, "GRID", 3)
+    curator = Curator(lambda scene: None)
+    with pytest.raises(InputError, match="last error was: no way through"):
+        next(generate_scenes(Towns(), curator, seed=0))
+    assert curator.rejected[generation.UNUSABLE] > 1
+
+
 def test_the_rear_axle_of_a_circling_car_does_not_slip():
     """With the centre on a circle of radius r, the heading lags its tangent by asin(1.461 / r)."""
     angle = np.linspace(0, 2, 2000)
@@ -139,9 +157,11 @@ def refusal(capsys, tmp_path, *options):
     return capsys.readouterr().err
 
 
-def test_a_missing_sumo_says_how_to_install_it(capsys, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "sumo", None)
-    assert "pip install 'odyssey-jax[sumo]'" in refusal(capsys, tmp_path)
+@pytest.mark.parametrize("module", ["sumo", "sumolib"])
+def test_a_missing_sumo_says_how_to_install_it(capsys, tmp_path, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    message = refusal(capsys, tmp_path)
+    assert "pip install 'odyssey-jax[sumo]'" in message and "runs in a row" not in message
 
 
 def test_bad_extracts_and_counts_are_refused(capsys, tmp_path):

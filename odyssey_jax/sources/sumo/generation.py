@@ -15,6 +15,7 @@ from odyssey_jax.sources.sumo.cities import City
 from odyssey_jax.sources.sumo.curation import Curator
 from odyssey_jax.sources.sumo.drives import SCENE_ROWS, Drive, cut_scene
 from odyssey_jax.sources.sumo.parking import parked_cars
+from odyssey_jax.sources.sumo.programs import check_installation
 from odyssey_jax.sources.sumo.recording import Recording, read_recording
 from odyssey_jax.sources.sumo.towns import Towns
 from odyssey_jax.sources.sumo.traffic import EGO_TYPE, FCD_FILE, LIGHTS_FILE, ROUTES_FILE, run_traffic
@@ -26,20 +27,29 @@ MIN_DRIVE_M = 350.0  # a shorter drive is mostly a queue
 TURN_WORTH_M = 100.0
 SAME_ROADS_SHARE = 0.5  # a drive that shares more of its way with another candidate is left out
 MAX_BARREN_RUNS = 12  # in a row, before the map is given up
+UNUSABLE = "no route or no valid scene"
 
 
 def generate_scenes(place: Towns | City, curator: Curator, *, seed: int) -> Iterator[Scene]:
     """Scenes in made-up towns, or in a city. Only one run is held in memory at a time."""
-    barren = 0
+    check_installation()
+    barren, last_error = 0, ""
     for run in count():
         barren += 1
-        for scene in islice(curator.choose(_candidates(place, seed, run)), place.scenes_per_run):
-            barren = 0
+        try:
+            candidates, errors = _candidates(place, seed, run)
+            curator.rejected.update(UNUSABLE for _ in errors)
+        except InputError as error:  # such as a district without roads or without traffic
+            candidates, errors = [], [str(error)]
+        last_error = errors[-1] if errors else last_error
+        for scene in islice(curator.choose(candidates), place.scenes_per_run):
+            barren, last_error = 0, ""
             yield replace(scene, name=f"{place.name}-{seed}-{curator.kept - 1:04d}")
         if barren == MAX_BARREN_RUNS:
             raise InputError(
                 f"{place.name}: {barren} SUMO runs in a row gave no clean drive "
                 f"of 100 s and {MIN_DRIVE_M:.0f} m; the map needs more connected roads"
+                + (f". The last error was: {last_error}" if last_error else "")
             )
 
 
@@ -60,7 +70,8 @@ def eventful_drives(recording: Recording) -> Iterator[Drive]:
             yield drive
 
 
-def _candidates(place: Towns | City, seed: int, run: int) -> list[Scene]:
+def _candidates(place: Towns | City, seed: int, run: int) -> tuple[list[Scene], list[str]]:
+    """One run's scenes, and the error of each drive that gave none."""
     rng = np.random.default_rng([seed, run])
     with TemporaryDirectory(prefix="odyssey-") as scratch:
         folder = Path(scratch)
@@ -70,15 +81,20 @@ def _candidates(place: Towns | City, seed: int, run: int) -> list[Scene]:
             folder / FCD_FILE, types=[folder / ROUTES_FILE], lights=folder.glob(LIGHTS_FILE)
         )
     provenance = {"source": "generated", "map": place.credit, "seed": seed, "run": run}
-    return [
-        cut_scene(
-            drive,
-            network,
-            recording,
-            name=drive.passage.id,
-            sd_graph=sd_graph,
-            provenance=provenance,
-            parked=parked_cars(rng, network, drive),
-        )
-        for drive in islice(eventful_drives(recording), CANDIDATES_PER_SCENE * place.scenes_per_run)
-    ]
+    scenes, errors = [], []
+    for drive in islice(eventful_drives(recording), CANDIDATES_PER_SCENE * place.scenes_per_run):
+        try:
+            scenes.append(
+                cut_scene(
+                    drive,
+                    network,
+                    recording,
+                    name=drive.passage.id,
+                    sd_graph=sd_graph,
+                    provenance=provenance,
+                    parked=parked_cars(rng, network, drive),
+                )
+            )
+        except InputError as error:
+            errors.append(str(error))
+    return scenes, errors

@@ -59,6 +59,13 @@ def run_program(name: str, folder: Path, options: Mapping[str, Any]) -> None:
         raise InputError(f"SUMO's {name} failed with code {done.returncode}: {done.stderr.strip()[-500:]}")
 
 
+def check_installation() -> None:
+    """Raise if SUMO is missing or cannot start, which is the fault of no map."""
+    for name in ("netconvert", "sumo"):
+        run_program(name, sumo_home(), {"version": True})
+    import_extra("sumolib", "sumo")
+
+
 def build_network(folder: Path, options: Mapping[str, Any]) -> Path:
     """Run netconvert with the settings that give drivable roads."""
     run_program("netconvert", folder, {**ROAD_OPTIONS, **options, "output-file": NETWORK_FILE})
