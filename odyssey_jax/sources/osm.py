@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -191,12 +192,21 @@ def _restriction(key: int, members: list[tuple[str, str, int]], tags: Tags) -> I
         yield Restriction(key, source, via, target, tags)
 
 
-def _read_osmium(path: Path, keep: Callable[[Tags], bool]) -> Roads:
+def _objects(path: Path, *, nodes: bool) -> Iterator[Any]:
+    """The file's nodes, or else its ways and relations."""
     osmium = import_extra("osmium", "maps")
     source = str(path.absolute())  # osmium would download a name that looks like a URL
+    kinds = osmium.osm.NODE if nodes else osmium.osm.WAY | osmium.osm.RELATION
+    try:
+        yield from osmium.FileProcessor(source, kinds)
+    except osmium.InvalidLocationError as error:
+        raise ValueError(error) from error
+
+
+def _read_osmium(path: Path, keep: Callable[[Tags], bool]) -> Roads:
     ways: dict[int, Way] = {}
     turns: list[Restriction] = []
-    for item in osmium.FileProcessor(source, osmium.osm.WAY | osmium.osm.RELATION):
+    for item in _objects(path, nodes=False):
         if item.is_relation():
             turns += _restriction(item.id, [(m.type, m.role, m.ref) for m in item.members], dict(item.tags))
         elif item.visible and keep(item.tags):
@@ -205,7 +215,7 @@ def _read_osmium(path: Path, keep: Callable[[Tags], bool]) -> Roads:
     wanted = {node for way in ways.values() for node in way.nodes}
     nodes = {
         item.id: Node(item.lon, item.lat, dict(item.tags))
-        for item in osmium.FileProcessor(source, osmium.osm.NODE)
+        for item in _objects(path, nodes=True)
         if item.id in wanted and item.location.valid()
     }
     return Roads(nodes, tuple(ways.values()), tuple(turns))
@@ -217,7 +227,7 @@ def _read_overpass(path: Path, keep: Callable[[Tags], bool]) -> Roads:
     ways: list[Way] = []
     turns: list[Restriction] = []
     for item in answer["elements"]:
-        key, tags = item["id"], item.get("tags", {})
+        key, tags = item["id"], dict(item.get("tags") or {})
         if item["type"] == "node":
             # `out body; >; out skel` repeats a node without its tags.
             nodes[key] = Node(

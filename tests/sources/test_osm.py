@@ -114,6 +114,8 @@ def test_only_roads_for_cars_are_kept_and_cut_at_missing_nodes(tmp_path):
     ("name", "content", "cause"),
     [
         ("cut.osm", '<osm version="0.6"><node id="1" lat="1" lon=', "is damaged"),
+        ("text.osm", '<osm version="0.6"><node id="1" lat="abc" lon="1"/></osm>', "is damaged.*abc"),
+        ("null.json", '{"elements": [{"id": 1, "type": "way", "tags": null}]}', "no way has a `highway` tag"),
         ("page.osm.gz", "<html>Too many requests</html>", "is damaged"),
         ("cut.json", '{"elements": [', "is damaged"),
         ("other.json", '{"features": []}', "no 'elements' field"),

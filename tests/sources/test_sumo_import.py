@@ -1,6 +1,7 @@
 """A user's own run, made with SUMO's own tools, and compared with what SUMO says about it."""
 
 import gzip
+import re
 import shutil
 from xml.etree import ElementTree
 
@@ -166,6 +167,14 @@ def test_a_truncated_file_is_named(run, name):
     text = (run / name).read_text()
     (run / name).write_text(text[:-20])
     with pytest.raises(InputError, match=f"{name}: truncated"):
+        read(run)
+
+
+def test_a_network_without_junctions_is_named(run):
+    (run / "a.net.xml").write_text(
+        re.sub(r"(?s)<junction .*</junction>", "", (run / "a.net.xml").read_text())
+    )
+    with pytest.raises(InputError, match=r"a\.net\.xml: .*not a SUMO network"):
         read(run)
 
 

@@ -13,6 +13,16 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.scene.file import check_file
 
 MAX_FILE_BYTES = 2**30  # on disk; about six million positions of plain FCD
+_PARSER_ERRORS = (
+    SyntaxError,
+    SAXException,
+    zlib.error,
+    EOFError,
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+)
 
 
 @contextmanager
@@ -25,7 +35,7 @@ def reading(path: Path, what: str) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from None
     except KeyError as error:
         raise InputError(f"{path}: damaged, or not {what}: {error} is missing") from error
-    except (SyntaxError, SAXException, zlib.error, EOFError, OSError, ValueError, LookupError) as error:
+    except _PARSER_ERRORS as error:
         raise InputError(f"{path}: truncated, damaged or not {what} ({error})") from error
 
 
