@@ -4,6 +4,7 @@ A format is an entry of `FORMATS`: a function whose parameters are its options a
 help. It saves its scenes through a `Batch`, and imports its reader only when it runs.
 """
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Union
@@ -109,10 +110,13 @@ def sumo(source: Path, /, *, out: Path, vehicles: tuple[str, ...] = ()) -> int:
     from odyssey_jax.sources.sumo.runs import Runs
 
     runs, batch = Runs(source), Batch(out)
+    for warning in runs.warnings:
+        print(f"odyssey: warning: {warning}", file=sys.stderr)
     for fcd in runs.fcds:
         with batch.reading(fcd):
-            for scene in runs.scenes(fcd, vehicles=vehicles):
-                batch.save(scene, fcd)
+            for cut in runs.cuts(fcd, vehicles=vehicles):
+                with batch.reading(fcd):
+                    batch.save(cut(), fcd)
     return batch.finish()
 
 

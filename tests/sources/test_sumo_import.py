@@ -50,7 +50,7 @@ def simulate(folder, *, left_hand=False, **options):
 
 def read(source, *vehicles):
     runs = Runs(source)
-    return [scene for fcd in runs.fcds for scene in runs.scenes(fcd, vehicles=vehicles)]
+    return [cut() for fcd in runs.fcds for cut in runs.cuts(fcd, vehicles=vehicles)]
 
 
 def records(folder, tag, name):
@@ -163,10 +163,11 @@ def test_what_a_run_lacks_becomes_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.net.xml", "fcd.xml", "lights.xml", "traffic.rou.xml"])
-def test_a_truncated_file_is_named(run, name):
+@pytest.mark.parametrize(("end", "cause"), [(0, "the file is empty"), (-20, "truncated")])
+def test_a_truncated_file_is_named(run, name, end, cause):
     text = (run / name).read_text()
-    (run / name).write_text(text[:-20])
-    with pytest.raises(InputError, match=f"{name}: truncated"):
+    (run / name).write_text(text[:end])
+    with pytest.raises(InputError, match=f"{name}: {cause}"):
         read(run)
 
 
@@ -206,6 +207,18 @@ def test_the_command(run, tmp_path):
         "run-fcd-bus",
         "run-fcd-hero",
     ]
+
+
+def test_an_unrelated_file_and_a_bad_ego_do_not_stop_the_command(run, tmp_path, capsys):
+    (run / "tripinfo.xml").touch()
+    (run / "fcd.xml").write_text((run / "fcd.xml").read_text().replace('id="hero" x="', 'id="hero" x="90'))
+    assert main(["import", "sumo", str(run), "--out", str(tmp_path), "--vehicles", "hero", "cyclist"]) == 2
+    out, errors = capsys.readouterr()
+    assert "run-fcd-cyclist" in out and "'hero' does not drive" in errors
+    assert re.search(r"warning: skipped \S+tripinfo\.xml", errors)
+    (run / "fcd.xml").unlink()
+    with pytest.raises(InputError, match=r"no FCD output.*tripinfo\.xml"):
+        read(run)
 
 
 def test_a_passenger_is_not_a_pedestrian(run):

@@ -1,7 +1,9 @@
 """Import a user's own SUMO runs: each FCD file, with the network and the light states nearest to it."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from os.path import relpath
 from pathlib import Path
 
@@ -27,6 +29,8 @@ _ROLES = {
     "routes": "types",
     "additional": "types",
 }
+# A file that cannot be opened is taken for what its name suggests, so that the run that needs it fails.
+_ROLES_BY_NAME = {r"\.net\.": "network", r"\.(rou|add)\.": "types", "fcd": "fcd", "lights|tls": "lights"}
 
 
 class Runs:
@@ -38,22 +42,33 @@ class Runs:
         if not source.is_dir():
             paths = sorted(path for pattern in PATTERNS for path in self._folder.glob(f"[!.]{pattern}"))
         self._files: dict[str | None, list[Path]] = defaultdict(list)
+        self.warnings: list[str] = []
         for path in paths:
-            self._files[_role(path)].append(path)
+            try:
+                self._files[_role(path)].append(path)
+            except InputError as error:
+                if roles := [role for name, role in _ROLES_BY_NAME.items() if re.search(name, path.name)]:
+                    self._files[roles[0]].append(path)
+                else:
+                    self.warnings.append(f"skipped {error}")
         if not source.is_dir() and (role := _role(source)) in ("fcd", "network"):
             self._files[role] = [source]
+        self._skipped = "".join(f"; {warning}" for warning in self.warnings)
         self.fcds = self._files["fcd"]
         if not self.fcds:
             raise InputError(
                 f"{self._folder}: no FCD output here; run SUMO with --fcd-output fcd.xml --step-length 0.1"
+                + self._skipped
             )
 
-    def scenes(self, fcd: Path, *, vehicles: Sequence[str] = ()) -> Iterator[Scene]:
-        """A scene for each of these vehicles, or else for the run's cars that drive farthest in 100 s."""
+    def cuts(self, fcd: Path, *, vehicles: Sequence[str] = ()) -> list[Callable[[], Scene]]:
+        """For each of these vehicles, or else the cars that drive farthest, a call that makes its scene."""
         networks = _nearest(self._files["network"], fcd)
         if len(networks) != 1:
             found = ", ".join(map(str, networks)) or f"none in {self._folder}"
-            raise InputError(f"{fcd}: it needs one SUMO network (.net.xml) near it; found {found}")
+            raise InputError(
+                f"{fcd}: it needs one SUMO network (.net.xml) near it; found {found}" + self._skipped
+            )
         network = Network(networks[0])
         types = sorted(self._files["types"], key=lambda path: _distance(path, fcd), reverse=True)
         recording = read_recording(fcd, types=types, lights=_nearest(self._files["lights"], fcd))
@@ -64,8 +79,9 @@ class Runs:
             )
         run = "-".join(fcd.relative_to(self._folder).parts).removesuffix(".gz").rpartition(".")[0]
         sd_graph = network.sd_graph()
-        for drive in _drives(fcd, recording, vehicles):
-            yield cut_scene(
+
+        def cut(drive: Drive) -> Scene:
+            return cut_scene(
                 drive,
                 network,
                 recording,
@@ -73,6 +89,8 @@ class Runs:
                 sd_graph=sd_graph,
                 provenance={"source": "sumo", "file": fcd.name, "warnings": warnings},
             )
+
+        return [partial(cut, drive) for drive in _drives(fcd, recording, vehicles)]
 
 
 def _drives(fcd: Path, recording: Recording, vehicles: Sequence[str]) -> list[Drive]:
