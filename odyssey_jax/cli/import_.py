@@ -99,17 +99,18 @@ def odyssey(source: Path, /, *, maps: Path, release: Path, out: Path) -> int:
     return Batch(out).save_each(folders, lambda folder: read_scene(folder, maps=cities, release=data))
 
 
-def sumo(source: Path, /, *, out: Path, vehicles: tuple[str, ...] = ()) -> int:
+def sumo(source: Path, /, *, out: Path, osm: Path | None = None, vehicles: tuple[str, ...] = ()) -> int:
     """Eclipse SUMO runs: a network with its FCD output, route files and traffic light states.
 
     Args:
         source: A folder that is searched for these files, or one of them with the others beside it.
         out: The folder for the scene files.
+        osm: An OpenStreetMap extract. Routes then follow its roads. The network needs a projection.
         vehicles: The ids of the vehicles that become egos. By default, the 16 cars that drive farthest.
     """
     from odyssey_jax.sources.sumo.runs import Runs
 
-    runs, batch = Runs(source), Batch(out)
+    runs, batch = Runs(source, osm=osm), Batch(out)
     for warning in runs.warnings:
         print(f"odyssey: warning: {warning}", file=sys.stderr)
     for fcd in runs.fcds:

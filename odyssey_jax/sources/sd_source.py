@@ -34,14 +34,19 @@ def graph_source(osm: Path | None) -> GraphSource:
     whole = functools.cache(lambda frame: sd_graph_from_osm(roads, projection(frame)))
 
     def around(frame: str, drive: Points) -> Sequence[SDEdge]:
-        graph = crop_graph(whole(frame), drive)[0] if whole(frame) else ()
-        index = shapely.STRtree(linestrings([edge.xy for edge in graph]))
-        near, _ = index.query(shapely.points(drive), "dwithin", distance=GIVEN_REACH_M)
-        if (covered := len(np.unique(near)) / len(drive)) < MIN_COVERED:
-            raise InputError(
-                f"{osm} does not cover this drive in {frame}: {covered:.0%} of it lies within "
-                f"{GIVEN_REACH_M:g} m of a road; give a larger extract, or leave out --osm"
-            )
-        return graph
+        return graph_around(whole(frame), drive, osm=osm, what=f"this drive in {frame}")
 
     return around
+
+
+def graph_around(whole: Sequence[SDEdge], drive: Points, *, osm: Path, what: str) -> Sequence[SDEdge]:
+    """The part of an extract's graph around a drive, which it must cover. `what` names the drive."""
+    graph = crop_graph(whole, drive)[0] if whole else ()
+    index = shapely.STRtree(linestrings([edge.xy for edge in graph]))
+    near, _ = index.query(shapely.points(drive), "dwithin", distance=GIVEN_REACH_M)
+    if (covered := len(np.unique(near)) / len(drive)) < MIN_COVERED:
+        raise InputError(
+            f"{osm} does not cover {what}: {covered:.0%} of it lies within "
+            f"{GIVEN_REACH_M:g} m of a road; give a larger extract, or leave out --osm"
+        )
+    return graph

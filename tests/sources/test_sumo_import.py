@@ -15,6 +15,7 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.polyline import direction, project, wrap
 from odyssey_jax.scene.file import load_scene, scene_files, scene_hash
 from odyssey_jax.scene.types import ActorKind, AreaKind, Light
+from odyssey_jax.sources.osm import Node, Roads, Way, write_osm
 from odyssey_jax.sources.sumo.programs import run_program
 from odyssey_jax.sources.sumo.runs import Runs
 
@@ -219,6 +220,28 @@ def test_an_unrelated_file_and_a_bad_ego_do_not_stop_the_command(run, tmp_path, 
     (run / "fcd.xml").unlink()
     with pytest.raises(InputError, match=r"no FCD output.*tripinfo\.xml"):
         read(run)
+
+
+def test_an_extract_is_placed_by_the_projection_of_the_network(run, tmp_path, capsys):
+    pytest.importorskip("osmium")
+
+    def imported(east_m):
+        corners = [(east_m + x, y) for x, y in ((0, 80), (180, 80), (180, 160))]
+        nodes = {n: Node((x - 1000) / 111_319.5, y / 111_319.5, {}) for n, (x, y) in enumerate(corners, 1)}
+        way = Way(1, (1, 2, 3), {"highway": "primary", "name": "High Street"})
+        write_osm(Roads(nodes, (way,)), osm := tmp_path / "town.osm")
+        main(["import", "sumo", str(run), "--out", str(tmp_path / "out"), "--osm", str(osm)])
+        return capsys.readouterr().err
+
+    assert "a.net.xml has no usable projection" in imported(0)
+    place = '<location netOffset="1000,0" convBoundary="0,0,260,160" origBoundary="0,0,1,1" '
+    place += 'projParameter="+proj=eqc +datum=WGS84"/>'
+    (run / "a.net.xml").write_text(re.sub("<location .*/>", place, (run / "a.net.xml").read_text()))
+    assert "town.osm does not cover the drive of 'hero'" in imported(5000)
+    assert imported(0) == ""
+    (scene,) = map(load_scene, scene_files(tmp_path / "out"))
+    assert {scene.sd_graph[edge].name for edge in scene.route.edges} == {"High Street"}
+    assert project(scene.route.xy, scene.ego.xy)[1].max() < 8
 
 
 def test_a_passenger_is_not_a_pedestrian(run):

@@ -12,8 +12,8 @@ from scipy.spatial import KDTree
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.polyline import arc_lengths, point_at
 from odyssey_jax.scene.types import SDEdge
-from odyssey_jax.sources.osm import Roads, Way, read_osm, sd_graph_from_osm, write_osm
-from odyssey_jax.sources.sumo.network import Network, on_grid
+from odyssey_jax.sources.osm import Roads, Way, read_osm, write_osm
+from odyssey_jax.sources.sumo.network import Network
 from odyssey_jax.sources.sumo.programs import build_network, element, sumo_home, write_xml
 
 DISTRICT_M = 900.0  # the side of the square that one run simulates, so that a large city costs no more
@@ -78,8 +78,7 @@ class City:
             "sidewalks.guess.max-speed": 17,
         }
         network = Network(build_network(folder, options))
-        graph = sd_graph_from_osm(district, network.net.convertLonLat2XY)
-        return network, tuple(replace(edge, xy=on_grid(edge.xy)) for edge in graph)
+        return network, network.osm_graph(district)
 
     def _around(self, centre: Float[np.ndarray, "2"]) -> Roads:
         """The longest run of each way within the district's square, and one node beyond it."""

@@ -11,6 +11,7 @@ import shapely
 from odyssey_jax.errors import InputError, import_extra
 from odyssey_jax.geometry.polyline import Points, arc_lengths, crop, project, without_repeats
 from odyssey_jax.scene.types import Area, AreaKind, Lane, RoadMap, SDEdge
+from odyssey_jax.sources.osm import Roads, sd_graph_from_osm
 from odyssey_jax.sources.sumo.files import elements, reading
 
 CAR_CLASSES = frozenset({"passenger", "private", "taxi", "delivery", "bus", "truck"})
@@ -36,6 +37,7 @@ class Network:
 
     def __init__(self, path: Path) -> None:
         sumolib = import_extra("sumolib", "sumo")
+        self._path = path
         with reading(path, "a SUMO network"):
             self.left_hand = next(elements(path, on="start")).get("lefthand") in ("true", "1")
             self.net = sumolib.net.readNet(str(path.absolute()), withInternal=True, withFoes=False)
@@ -98,6 +100,19 @@ class Network:
                 SDEdge(xy=axis, start=start, end=end, twin=twin, highway=highway, name=edge.getName())
             )
         return tuple(graph)
+
+    def osm_graph(self, roads: Roads) -> tuple[SDEdge, ...]:
+        """OpenStreetMap's own graph, placed by the network's projection."""
+        import_extra("pyproj", "maps")
+        try:
+            self.net.getGeoProj()
+        except (KeyError, RuntimeError) as error:
+            raise InputError(
+                f"{self._path} has no usable projection (projParameter), so its place on Earth is not known; "
+                "leave out --osm, or make the network with netconvert --osm-files"
+            ) from error
+        graph = sd_graph_from_osm(roads, self.net.convertLonLat2XY)
+        return tuple(replace(edge, xy=on_grid(edge.xy)) for edge in graph)
 
 
 def car_lanes(edge: Any) -> list[Any]:

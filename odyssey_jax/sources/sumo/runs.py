@@ -13,6 +13,8 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.rules import DT
 from odyssey_jax.scene.file import find_files
 from odyssey_jax.scene.types import Scene
+from odyssey_jax.sources.osm import read_osm
+from odyssey_jax.sources.sd_source import graph_around
 from odyssey_jax.sources.sumo.drives import SCENE_ROWS, Drive, cut_scene
 from odyssey_jax.sources.sumo.files import reading, root_tag
 from odyssey_jax.sources.sumo.network import Network
@@ -36,8 +38,9 @@ _ROLES_BY_NAME = {r"\.net\.": "network", r"\.(rou|add)\.": "types", "fcd": "fcd"
 class Runs:
     """The SUMO files in a folder at any depth, or those beside one file. `fcds` has one path for each run."""
 
-    def __init__(self, source: Path) -> None:
+    def __init__(self, source: Path, *, osm: Path | None = None) -> None:
         paths = find_files(source, PATTERNS)
+        self._osm, self._roads = osm, read_osm(osm) if osm else None
         self._folder = source if source.is_dir() else source.parent
         if not source.is_dir():
             paths = sorted(path for pattern in PATTERNS for path in self._folder.glob(f"[!.]{pattern}"))
@@ -70,6 +73,7 @@ class Runs:
                 f"{fcd}: it needs one SUMO network (.net.xml) near it; found {found}" + self._skipped
             )
         network = Network(networks[0])
+        graph = network.osm_graph(self._roads) if self._roads else network.sd_graph()
         types = sorted(self._files["types"], key=lambda path: _distance(path, fcd), reverse=True)
         recording = read_recording(fcd, types=types, lights=_nearest(self._files["lights"], fcd))
         warnings = list(recording.warnings)
@@ -78,15 +82,15 @@ class Runs:
                 "traffic lights without recorded states are not scored; add a SaveTLSStates event"
             )
         run = "-".join(fcd.relative_to(self._folder).parts).removesuffix(".gz").rpartition(".")[0]
-        sd_graph = network.sd_graph()
 
         def cut(drive: Drive) -> Scene:
+            what = f"the drive of {drive.passage.id!r}"
             return cut_scene(
                 drive,
                 network,
                 recording,
                 name=f"{self._folder.resolve().name}-{run}-{drive.passage.id}",
-                sd_graph=sd_graph,
+                sd_graph=graph_around(graph, drive.xy, osm=self._osm, what=what) if self._osm else graph,
                 provenance={"source": "sumo", "file": fcd.name, "warnings": warnings},
             )
 
