@@ -18,6 +18,7 @@ from odyssey_jax.sources.nuplan.city import Maps, read_city
 from odyssey_jax.sources.nuplan.log import Log, ego_log
 from odyssey_jax.sources.nuplan.scenes import read_window, windows
 from odyssey_jax.sources.sd_source import derived_graph
+from odyssey_jax.sources.tags import scene_tags
 from tests.sources.boston import assert_same_lanes, assert_same_scores, assert_same_tracks, original
 from tests.sources.nuplan_files import CITY, database, frame_token, write_log, write_maps
 from tests.sources.odyssey_files import overpass, write_json
@@ -70,6 +71,11 @@ def test_the_ego_is_moved_from_the_rear_axle_and_its_velocity_out_of_the_body_fr
     np.testing.assert_allclose(imported.ego.xy, SCENE.ego.xy, rtol=0, atol=1e-6)
     np.testing.assert_allclose(imported.ego.velocity, SCENE.ego.velocity, atol=1e-9)
     np.testing.assert_allclose(np.exp(1j * imported.ego.heading), np.exp(1j * SCENE.ego.heading), atol=1e-9)
+
+
+def test_the_tags_are_nuplans_and_those_of_the_drive(imported):
+    earned = set(scene_tags(SCENE)) - {"parked-cars"}  # nuPlan does not say which cars are parked
+    assert set(imported.tags) == {"stationary", "starting_left_turn", "signal", *earned}
 
 
 def test_boxes_and_lights_come_back(imported):

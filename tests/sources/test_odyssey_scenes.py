@@ -19,6 +19,7 @@ from odyssey_jax.sources.odyssey.release import Release
 from odyssey_jax.sources.odyssey.scenario import read_scenario
 from odyssey_jax.sources.odyssey.scenes import read_scene
 from odyssey_jax.sources.odyssey.table import listed_token
+from odyssey_jax.sources.tags import scene_tags
 from tests.sources import odyssey_files as files
 from tests.sources.boston import assert_same_scores, assert_same_tracks, original
 from tests.sources.nuplan_files import CITY, write_maps
@@ -81,6 +82,7 @@ def test_the_facts_come_back_in_utm_and_wrong_neighbour_lists_do_no_harm(read):
     np.testing.assert_allclose(scene.ego.xy, SCENE.ego.xy, rtol=0, atol=1e-6)
     assert_same_tracks(scene.tracks, SCENE.tracks)
     assert scene.route.scored_signals == tuple(SIGNALS)
+    assert "signal" in scene.tags and scene.tags == scene_tags(SCENE)
     for ours, theirs in zip(scene.route.edges, SCENE.route.edges, strict=True):
         np.testing.assert_allclose(scene.sd_graph[ours].xy, SCENE.sd_graph[theirs].xy, rtol=0, atol=0.02)
     (warning,) = scene.provenance["warnings"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from odyssey_jax.sources.nuplan.city import Maps
 from odyssey_jax.sources.nuplan.clutter import within_limit
 from odyssey_jax.sources.nuplan.log import STRIDE, Log, ego_log
 from odyssey_jax.sources.sd_source import GraphSource
+from odyssey_jax.sources.tags import scene_tags
 
 SIGNAL_AT_M = 8.0  # along its connector, as in the benchmark's scenes; this point decides its section
 MAX_STEP_S = 0.25  # a dropped lidar frame or two is harmless; more is a hole in the log
@@ -61,7 +63,7 @@ def read_window(log: Log, window: pd.DataFrame, *, maps: Maps, graph_for: GraphS
         Signal(connector=id_, xy=places.get(id_), state=state) for id_, state in log.lights(window).items()
     ]
     signals, strangers = city.signals_on(road, logged)
-    return assemble(
+    scene = assemble(
         name=f"{log.name}-{token}",
         ego=ego,
         tracks=tracks,
@@ -77,6 +79,7 @@ def read_window(log: Log, window: pd.DataFrame, *, maps: Maps, graph_for: GraphS
             "warnings": warnings + strangers,
         },
     )
+    return replace(scene, tags=scene_tags(scene))
 
 
 def _first_frame(log: Log, start: str) -> int:

@@ -28,6 +28,7 @@ from odyssey_jax.sources.odyssey.table import (
     scene_number,
 )
 from odyssey_jax.sources.sd_crop import crop_graph
+from odyssey_jax.sources.tags import scene_tags
 
 # Version and bytes of each map in nuplan-maps-v1.1.zip. The v1.0 archive has another Boston map.
 BENCHMARK_MAPS = {
@@ -46,7 +47,7 @@ def find_folders(source: Path) -> list[Path]:
 
 
 def read_scene(folder: Path, *, maps: nuplan.Maps, release: Release) -> Scene:
-    """Nothing is derived but the route's roadblocks, which the release also takes from the log."""
+    """Nothing is derived but tags and the route's roadblocks, which the release takes from the log too."""
     scenario = read_scenario(folder / "scenario.pkl")
     number, warnings = _identify(folder, scenario)
     name, ego = published_name(number), scenario.ego
@@ -90,6 +91,7 @@ def read_scene(folder: Path, *, maps: nuplan.Maps, release: Release) -> Scene:
         },
     )
     validate(scene)
+    scene = dataclasses.replace(scene, tags=scene_tags(scene))
     return _with_source_signals(scene, folder / "tl_control.json") if scored else scene
 
 
