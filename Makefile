@@ -5,12 +5,16 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml
+.venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed: .venv/.core
 	$(BIN)/pip install --quiet --editable '.[maps,sumo,render,ray,gym,dev]'
 	touch $@
 
-demo: install
+demo: .venv/.core
 	$(BIN)/odyssey eval --planner log --traffic nr
 
 test: install
