@@ -196,7 +196,7 @@ def test_the_wrong_network_is_noticed(run):
     run_program(
         "netconvert", run, {"sumo-net-file": "a.net.xml", "offset.y": 5000, "output-file": "a.net.xml"}
     )
-    with pytest.raises(InputError, match="is it the right network"):
+    with pytest.raises(InputError, match=r"is it the right network.*--fcd-output\.geo"):
         read(run)
 
 

@@ -83,7 +83,8 @@ def cut_scene(
     on_road, _ = surface.query(shapely.points(ego.xy), "dwithin", 2.0)
     if len(set(on_road)) < len(ego.xy) / 2:
         raise InputError(
-            f"{drive.passage.id!r} does not drive on this network's roads; is it the right network?"
+            f"{drive.passage.id!r} does not drive on this network's roads; is it the right network, "
+            "and is the FCD in metres, written without --fcd-output.geo?"
         )
     rows = np.array(drive.rows)
     scene = assemble(
