@@ -8,6 +8,7 @@ import tyro
 from odyssey_jax.errors import InputError
 
 Flag = Annotated[bool, tyro.conf.FlagCreatePairsOff]
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp")
 
 
 def run(
@@ -18,7 +19,7 @@ def run(
     scale: float = 0.5,
     ticks: Annotated[str, tyro.conf.arg(metavar="START:STOP:STEP")] = ":",
     results: Path | None = None,
-    traffic: str = "nr",
+    traffic: str | None = None,
     gaussians: Path | None = None,
     fixer: str = "auto",
     benchmark: Flag = False,
@@ -32,13 +33,17 @@ def run(
         scale: Of 1920 x 1080.
         ticks: One tick, or a range of them such as 100:200 or ::10.
         results: A folder that `odyssey eval` wrote. Its episode in this scene is shown instead of the log.
-        traffic: The traffic mode of that episode.
+        traffic: The traffic mode of that episode. The default is nr.
         gaussians: The scene's reconstruction, or the folder that has it. The default is schematic.
         fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
         benchmark: Print the time that an image takes.
     """
     if out is None and not benchmark:
         raise InputError("give --out, --benchmark or both")
+    if out is not None and out.suffix.lower() in IMAGE_SUFFIXES:
+        raise InputError(f"--out {out}: give a folder for the PNG images, or a file that ends in .mp4")
+    if traffic is not None and results is None:
+        raise InputError("--traffic chooses an episode of --results; give both, or neither for the log")
     import render_bridge
 
     sensor = render_bridge.SplatSensor(gaussians=gaussians, fixer=fixer)
@@ -50,7 +55,7 @@ def run(
 
     chosen = Cameras(names=tuple(name.strip().upper() for name in cameras.split(",")), scale=scale)
     frames = footage.frames_of(
-        load_scene(scene or scene_files(BUNDLED)[0]), sensor, _slice(ticks), results, traffic
+        load_scene(scene or scene_files(BUNDLED)[0]), sensor, _slice(ticks), results, traffic or "nr"
     )
     about = sensor.settings()
     what = f"{chosen.width}x{chosen.height}, {about['name']}, Fixer {about['fixer']}, on {about['device']}"

@@ -167,6 +167,15 @@ def test_a_missing_extra_is_named(arguments, monkeypatch, capsys):
     assert "pip install 'odyssey-jax[render]'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [(["--out", "frame.PNG"], "give a folder"), (["--benchmark", "--traffic", "r"], "episode of --results")],
+)
+def test_render_refuses_options_that_it_cannot_honour(options, cause, capsys):
+    assert main(["render", "a.scene.npz", *options]) == 2
+    assert cause in capsys.readouterr().err
+
+
 def test_neither_the_simulator_nor_the_help_loads_torch():
     script = """
 import contextlib, sys
