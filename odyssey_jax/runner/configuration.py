@@ -1,13 +1,19 @@
 """Planners, rules and traffic as JSON, so that a manifest can tell whether they have changed."""
 
+import argparse
 import contextlib
 import dataclasses
+import enum
+import functools
 import hashlib
 import importlib.metadata
 import inspect
 import math
 import os
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Mapping, Set
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -21,6 +27,7 @@ from odyssey_jax.world.interfaces import Observation, Plan, Planner
 from odyssey_jax.world.tables import World
 
 _DIGITS = 16  # of a hash
+_DEPTH = 5  # an object that is nested deeper is known only by its type
 
 
 def versions() -> dict[str, str]:
@@ -28,12 +35,19 @@ def versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in ("odyssey-jax", "jax", "jaxlib")}
 
 
-def plain(value: Any) -> Any:
-    """Numbers and text as they are, arrays as a hash, and any other object as the name of its type.
+def plain(value: Any, within: tuple[Any, ...] = ()) -> Any:
+    """Numbers and text as they are, arrays as a hash, and other objects as their public attributes or name.
+
+    The result is the same in every process. `within` are the objects that hold this one.
 
     >>> plain({"gain": np.float32(0.5), "weights": np.zeros((2, 3)), "squash": np.tanh})
     {'gain': 0.5, 'weights': 'float64[2, 3] 17b0761f87b081d5', 'squash': 'tanh'}
     """
+    if any(value is holder for holder in within):
+        return type(value).__qualname__
+    part = functools.partial(plain, within=(*within, value))
+    if isinstance(value, enum.Enum):
+        return {"name": value.name, "value": part(value.value)}
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
@@ -43,19 +57,25 @@ def plain(value: Any) -> Any:
     if inspect.isclass(value):
         return value.__qualname__
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: part(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {re.sub(r" at 0x\w+>", ">", str(key)): part(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [part(item) for item in value]
+    if isinstance(value, Set):
+        return sorted(map(part, value), key=repr)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return _plain_array(value)
     if not jax.tree_util.all_leaves([value]):
-        return plain(jax.tree.leaves(value))
+        return part(jax.tree.leaves(value))
     if hasattr(value, "state_dict"):  # a PyTorch module
-        return plain(value.state_dict())
+        return part(value.state_dict())
     if hasattr(value, "detach"):  # a PyTorch tensor, perhaps of a type that NumPy lacks
         return _plain_array(value.detach().cpu().double().numpy())
+    if len(within) <= _DEPTH and (attributes := _attributes(value)):
+        return {"__class__": type(value).__qualname__} | {
+            name: part(item) for name, item in attributes.items()
+        }
     return getattr(value, "__name__", type(value).__qualname__)
 
 
@@ -82,6 +102,16 @@ def source_hash(kind: type) -> str:
     with contextlib.suppress(OSError, TypeError):
         return _hash(inspect.getsource(inspect.getmodule(kind) or kind).encode())
     return ""
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """The standard library's loggers, threads and files have none that count: they differ by process."""
+    standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
+    if hasattr(value, "__name__") or (
+        standard and not isinstance(value, argparse.Namespace | SimpleNamespace)
+    ):
+        return {}
+    return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
 
 
 def _plain_array(value: Any) -> Any:

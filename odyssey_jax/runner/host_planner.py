@@ -69,8 +69,10 @@ class HostPlanner:
         raise InputError(f"the planner {type(self).__name__} has no method plan(memory, batch)")
 
     def settings(self) -> Mapping[str, Any]:
-        """What the manifest records: by default, the attributes whose names begin with no underscore."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        """What the manifest records: by default, the public attributes, and any `state_dict()`."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        weights = getattr(self, "state_dict", None)
+        return public | ({"state_dict": weights()} if callable(weights) else {})
 
     def close(self) -> None:
         """Called at the end of a run that made this planner itself, from a name or a class."""

@@ -1,3 +1,8 @@
+import argparse
+import enum
+import json
+import logging
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -5,6 +10,7 @@ import pytest
 import torch
 
 import odyssey_jax as oj
+from odyssey_jax.runner.configuration import plain
 from planners.torch_example import TorchPlanner
 from tests.runner.drivers import TOO_FAST_MPS, evaluate
 
@@ -101,3 +107,46 @@ def test_other_weights_are_another_run(scenes, tmp_path):
     torch.save(planner.network.state_dict() | {"hidden.bias": torch.ones(32)}, tmp_path / "weights.pt")
     with pytest.raises(oj.InputError, match=r"planner\.parameters\.network\.hidden\.bias"):
         evaluate(TorchPlanner(tmp_path / "weights.pt"), scenes[:1], width=WIDTH, out=tmp_path / "out")
+
+
+Mode = enum.Enum("Mode", "CALM BOLD")
+
+
+class Options:
+    def __init__(self, **options):
+        vars(self).update(options, itself=self)
+
+
+class Network(torch.nn.Module, oj.HostPlanner):
+    def __init__(self, bias=0.0, options=None):
+        super().__init__()
+        self.bias, self.options = torch.nn.Parameter(torch.tensor([bias])), options
+
+
+def recorded(**arguments):
+    return json.dumps(plain(Network(**arguments).settings()))
+
+
+def test_settings_tell_planners_apart():
+    assert recorded(bias=1.0) == recorded(bias=1.0) != recorded(bias=2.0)
+    for make in (
+        lambda number: argparse.Namespace(speed=number),
+        lambda number: Options(inner=Options(speed=number)),
+        lambda number: {0, number},
+        Mode,
+    ):
+        assert recorded(options=make(1)) == recorded(options=make(1)) != recorded(options=make(2))
+
+
+def test_settings_hold_nothing_that_differs_by_process():
+    options = Options(log=logging.getLogger("mine"), names=set("badc"), by={object(): 1}, _start=id(Mode))
+    assert plain(options) == {
+        "__class__": "Options",
+        "log": "Logger",
+        "names": ["a", "b", "c", "d"],
+        "by": {"<object object>": 1},
+        "itself": "Options",
+    }
+    for _ in range(2000):
+        options = Options(inner=options)
+    assert json.dumps(plain(options)).count("inner") == 6
