@@ -119,7 +119,12 @@ class Navsim:
         if config["device"]:
             self.agent.to(config["device"])
         usual = locate("navsim.agents.abstract_agent.AbstractAgent").compute_trajectory
-        self.has_own_way = type(self.agent).compute_trajectory is not usual
+        self.by_forward = bool(config["route"]) or type(self.agent).compute_trajectory is usual
+        if self.by_forward and (sampling := getattr(self.agent, "_trajectory_sampling", None)):
+            step, poses = sampling.interval_length, sampling.num_poses
+            if abs(step - config["plan_dt"]) > 1e-6 or poses != config["plan_poses"]:
+                advice = f"write `plan_dt: {step}` and `plan_poses: {poses}`"
+                raise Unusable(f"the agent plans {poses} poses that are {step} s apart: {advice}")
 
     def plan(self, request: Message) -> np.ndarray:
         from navsim.common.dataclasses import AgentInput, EgoStatus, Lidar
@@ -138,7 +143,7 @@ class Navsim:
             cameras=[self._cameras(request, frame) for frame in range(FRAMES)],
             lidars=[Lidar() for _ in statuses],
         )
-        if self.config["route"] or not self.has_own_way:
+        if self.by_forward:
             return self._forward(agent_input, request)
         trajectory = self.agent.compute_trajectory(agent_input)
         if abs((step := trajectory.trajectory_sampling.interval_length) - self.config["plan_dt"]) > 1e-6:

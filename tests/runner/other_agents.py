@@ -87,6 +87,16 @@ class Straight(AbstractAgent):
         )
 
 
+class Learned(Straight):
+    """A NAVSIM agent that leaves it to `forward` to plan."""
+
+    compute_trajectory = AbstractAgent.compute_trajectory
+
+    def __init__(self, **sampling):
+        super().__init__()
+        self._trajectory_sampling = Bag(**sampling)
+
+
 class Watching(Straight):
     """A NAVSIM agent that writes down the cameras that have an image at tick 20."""
 

@@ -143,6 +143,8 @@ def test_another_checkpoint_is_another_run(scenes, tmp_path):
         ("absent.Agent", {}, r"(?s)did not start.*Traceback.*No module named 'absent'"),
         ("Straight", {"speed": 1}, "unexpected keyword argument 'speed'"),
         ("Straight", {"lidar": [3]}, "declares lidar_pc, which is never rendered"),
+        ("Learned", {"interval_length": 0.25, "num_poses": 8}, "write `plan_dt: 0.25` and `plan_poses: 8`"),
+        ("Learned", {"interval_length": 0.5, "num_poses": 10}, "write `plan_dt: 0.5` and `plan_poses: 10`"),
     ],
 )
 def test_an_agent_that_cannot_start(target, arguments, message, scenes, tmp_path):
