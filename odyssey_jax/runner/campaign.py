@@ -34,7 +34,8 @@ def run_campaign(
 ) -> Results:
     """Drive the episodes of a shard that `out` does not have yet."""
     with contextlib.closing(Machine(job) if ray is None else Cluster(job, ray)) as runner:
-        samples = None if out is None else [entry for entry in entries if entry.hash][:_SAMPLES]
+        compared = out is not None or ray is not None  # with a later run, or among workers
+        samples = [entry for entry in entries if entry.hash][:_SAMPLES] if compared else None
         manifest = Manifest(
             name_of(job.planner), runner.describe(samples), tuple(map(Listed.of, entries)), shard
         )

@@ -13,6 +13,7 @@ from typing import Any
 from odyssey_jax.errors import InputError, import_extra
 from odyssey_jax.runner.episodes import Task
 from odyssey_jax.runner.machine import Job, Machine
+from odyssey_jax.runner.manifest import changes, some
 from odyssey_jax.runner.records import Failure, Key, Record
 from odyssey_jax.runner.roster import Entry
 
@@ -64,10 +65,10 @@ class Cluster:
 
     def describe(self, samples: Sequence[Entry] | None) -> dict[str, Any]:
         """The configuration, as a worker sees it. The others are held to it."""
-        samples = samples and [entry.portable() for entry in samples]
+        self._samples = samples and [entry.portable() for entry in samples]
         with self._unwrapped():
             remote = self._ray.remote(num_gpus=self._gpus, max_calls=0)(_describe)
-            self._configuration = self._ray.get(remote.remote(self._orders, samples))
+            self._configuration = self._ray.get(remote.remote(self._orders, self._samples))
         return self._configuration
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
@@ -82,7 +83,7 @@ class Cluster:
                 while waiting and len(running) <= self._workers():  # one more, for an autoscaler to see
                     share = waiting.pop(0)
                     sent = [task._replace(entry=task.entry.portable()) for task in share.tasks]
-                    running[remote.remote(self._orders, sent, self._configuration)] = share
+                    running[remote.remote(self._orders, sent, self._samples, self._configuration)] = share
                 (stream,), _ = ray.wait(list(running))
                 try:
                     with self._unwrapped():
@@ -161,11 +162,13 @@ def _describe(orders: _Orders, samples: Sequence[Entry] | None) -> dict[str, Any
         return machine.describe(samples)
 
 
-def _drive(orders: _Orders, tasks: Sequence[Task], configuration: dict[str, Any]) -> Iterator[Record]:
+def _drive(
+    orders: _Orders, tasks: Sequence[Task], samples: Sequence[Entry] | None, configuration: dict[str, Any]
+) -> Iterator[Record]:
     with orders.machine() as machine:
-        for name, value in machine.describe(None).items():
-            if name != "planner" and value != configuration[name]:
-                raise InputError(f"the cluster's workers differ in {name}: {configuration[name]} and {value}")
+        if differences := list(changes(configuration, machine.describe(samples))):
+            listed = some(differences, most=12, separator="\n  ")
+            raise InputError(f"a Ray worker differs from the one that began the run, which had\n  {listed}")
         yield from machine.run(tasks)
 
 

@@ -78,7 +78,7 @@ class Manifest:
     def differences(self, now: "Manifest") -> list[str]:
         """What makes `now` another run. A scene file that was damaged, or has been mended, does not."""
         found = [
-            *_changes(self.configuration, now.configuration, ""),
+            *changes(self.configuration, now.configuration),
             *_scene_changes(self.scenes, now.scenes),
         ]
         if self.shard != now.shard:
@@ -131,10 +131,15 @@ def some(names: Sequence[str], *, most: int = 5, separator: str = ", ") -> str:
     return separator.join([*names[:most], *([f"and {len(names) - most} more"] if names[most:] else [])])
 
 
-def _changes(was: Any, now: Any, path: str) -> Iterator[str]:
+def changes(was: Any, now: Any, path: str = "") -> Iterator[str]:
+    """Where two JSON values differ.
+
+    >>> list(changes({"rules": {"name": "official"}}, {"rules": {"name": "paper"}}))
+    ['rules.name: "official", not "paper"']
+    """
     if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
         for key in was:
-            yield from _changes(was[key], now[key], f"{path}.{key}" if path else key)
+            yield from changes(was[key], now[key], f"{path}.{key}" if path else key)
     elif isinstance(was, dict) and isinstance(now, dict):
         yield f"{path}: {some(sorted(was)) or 'nothing'}, not {some(sorted(now)) or 'nothing'}"
     elif was != now:

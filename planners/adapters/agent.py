@@ -11,6 +11,7 @@ from odyssey_jax.episode.tables.frame import origin, rear_axle
 from odyssey_jax.errors import InputError
 from odyssey_jax.loops import take
 from odyssey_jax.runner.host_planner import ABORTED, Batch, HostPlanner, Truth
+from odyssey_jax.runner.manifest import changes, some
 from odyssey_jax.runner.records import Failure
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.cameras import Cameras
@@ -49,7 +50,7 @@ class Agent(HostPlanner):
         if self._config["interface"] == "nuplan":
             self._privileged = ("actors", "lanes", "route_lanes", "signals")
         self._ended: list[str] = []  # episodes that the worker may forget
-        self._start()
+        self._settings = self._start()
         if self._wanted:
             ages = {HISTORY_S[time] for times in self._wanted.values() for time in times} - {0}
             self.inputs += ("cameras",)
@@ -60,7 +61,7 @@ class Agent(HostPlanner):
             )
 
     def settings(self) -> dict[str, Any]:
-        return fingerprint(self._config, self._folder) | {"source": self._source}
+        return self._settings
 
     def init(self, rows: int) -> list[_Seat | None]:
         return [None] * rows
@@ -74,7 +75,7 @@ class Agent(HostPlanner):
         plans = np.zeros((len(memory), self._config["plan_poses"], 3), np.float32)
         for row in np.flatnonzero(batch.active).tolist():
             if not self._process.stop.alive:
-                self._start()
+                self._restart()
             request = {"seed": int(batch.seed[row]), "tick": int(obs.tick[row])}
             if truth is None:
                 given = {
@@ -105,7 +106,8 @@ class Agent(HostPlanner):
         ended, self._ended = self._ended, []
         return self._ask(request | {"episode": seat.episode, "ended": ended} | _moment(scene, truth))
 
-    def _start(self) -> None:
+    def _start(self) -> dict[str, Any]:
+        """Start a worker. Returns the settings of the planner that it has loaded."""
         self._process = Process(self._config["python"], self._folder)
         answer = self._ask(self._config, "start_timeout_s")
         if isinstance(answer, Failure):
@@ -113,7 +115,13 @@ class Agent(HostPlanner):
             raise InputError(
                 f"{self._file}: the planner did not start: {answer.reason}\n{answer.traceback}".strip()
             )
-        self._source, self._wanted = answer["source"], answer["cameras"]
+        self._wanted = answer["cameras"]
+        return fingerprint(self._config, self._folder) | {"source": answer["source"]}
+
+    def _restart(self) -> None:
+        if differences := list(changes(self._settings, self._start())):
+            self.close()
+            raise InputError(f"{self._file}: the planner changed during the run. It had {some(differences)}")
 
     def _ask(self, request: Message, limit: str = "timeout_s") -> Message | Failure:
         answer = self._process.ask(request, self._config[limit])

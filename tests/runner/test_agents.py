@@ -12,6 +12,7 @@ import yaml
 import odyssey_jax as oj
 from odyssey_jax.scene.types import Light
 from planners.adapters import worker
+from planners.adapters.agent import Agent
 from planners.adapters.config import read_config
 from planners.torch_example import TorchPlanner
 from tests.runner.drivers import evaluate
@@ -135,6 +136,14 @@ def test_another_checkpoint_is_another_run(scenes, tmp_path):
     (tmp_path / "weights").write_text("second")
     with pytest.raises(oj.InputError, match=r"navsim\.checkpoint"):
         evaluate(file, scenes[0], width=WIDTH, out=tmp_path / "out")
+
+
+def test_a_worker_is_not_replaced_by_one_with_another_checkpoint(scenes, tmp_path):
+    (tmp_path / "weights").write_text("first")
+    agent = Agent(agent_file(tmp_path, "navsim", "Straight", {"checkpoint": "weights", "if_fast": "exit"}))
+    (tmp_path / "weights").write_text("second")
+    with pytest.raises(oj.InputError, match=r"changed during the run.*navsim\.checkpoint"):
+        evaluate(agent, [scenes[-1], scenes[0]], width=WIDTH)
 
 
 @pytest.mark.parametrize(

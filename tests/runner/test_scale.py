@@ -10,6 +10,7 @@ from odyssey_jax.cli.eval import visible_gpus
 from odyssey_jax.cli.main import main
 from odyssey_jax.runner import cluster
 from odyssey_jax.runner.episodes import Task
+from odyssey_jax.runner.machine import Job
 from odyssey_jax.runner.roster import Entry, roster
 from odyssey_jax.world import sizes
 from tests.runner.drivers import Fragile, evaluate
@@ -114,6 +115,18 @@ def test_a_ray_cluster_that_loses_a_worker_gives_the_same_rows(
     assert done.returncode == 0, done.stderr
     assert "A Ray worker was lost" in done.stderr and len(list(tmp_path.glob("worker-*"))) >= 2
     assert_same_rows(tmp_path / "out")
+
+
+def test_a_ray_worker_with_another_planner_stops_the_run():
+    def orders(speed):
+        planner = oj.HostPlanner()
+        planner.speed = speed
+        return cluster._Orders(Job(planner, {}, oj.Rules.official(), 0, None), Path.cwd(), {})
+
+    configuration = cluster._describe(orders(12), [])
+    assert not list(cluster._drive(orders(12), [], [], configuration))
+    with pytest.raises(oj.InputError, match=r"planner\.parameters\.speed: 12, not 6"):
+        list(cluster._drive(orders(6), [], [], configuration))
 
 
 def test_a_scene_that_kills_every_worker_fails_alone():
