@@ -1,6 +1,7 @@
 """A pool that stops on every tick to ask a HostPlanner."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -29,6 +30,9 @@ from odyssey_jax.world.tables import World
 
 Mask = Bool[np.ndarray, " width"]
 Plans = Float[np.ndarray, "width poses 3"]
+
+# How PyTorch, CUDA and XLA say it, often in a plain RuntimeError.
+_NO_MEMORY = re.compile("OutOfMemoryError|out of memory|can't allocate memory|RESOURCE_EXHAUSTED")
 
 
 class Passenger(Protocol):
@@ -120,7 +124,9 @@ class HostPool(Pool[Ticket]):
 
     def _ask(self, view: _View, active: Mask) -> tuple[Any, Plans, dict[int, Failure]] | Exception:
         _, tick, seed = np.asarray(view.status)
-        tickets = [ticket if used else None for ticket, used in zip(self._tickets, active.tolist(), strict=True)]
+        tickets = [
+            ticket if used else None for ticket, used in zip(self._tickets, active.tolist(), strict=True)
+        ]
         batch = Batch(
             obs=view.obs,
             episode=tuple(ticket.name if ticket else "" for ticket in tickets),
@@ -163,7 +169,7 @@ def _unusable(shape: tuple[int, ...], plan_dt: float) -> str:
 
 def _blamed(error: Exception) -> Failure:
     """Running out of memory is the machine's failure. Any other exception is the planner's."""
-    machine = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    machine = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__}: {error}")
     return Failure.of("infra_fail" if machine else "model_fail", error)
 
 

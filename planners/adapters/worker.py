@@ -14,6 +14,7 @@ import importlib
 import inspect
 import json
 import random
+import re
 import socket
 import struct
 import sys
@@ -36,6 +37,8 @@ KINDS = ("VEHICLE", "PEDESTRIAN", "BICYCLE", "TRAFFIC_CONE", "BARRIER", "CZONE_S
 MOVING_KINDS = 3
 LIGHTS = ("UNKNOWN", "GREEN", "YELLOW", "RED")
 _LENGTH = struct.Struct("<Q")
+# How PyTorch, CUDA and XLA say it, often in a plain RuntimeError.
+_NO_MEMORY = re.compile("OutOfMemoryError|out of memory|can't allocate memory|RESOURCE_EXHAUSTED")
 
 
 class Unusable(Exception):
@@ -341,7 +344,7 @@ def failure(error: BaseException) -> Message:
         return {"unusable": str(error)}
     if isinstance(error, MapMissing):
         return {"status": "input_missing", "reason": headline, "traceback": traceback.format_exc()}
-    machine = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    machine = isinstance(error, MemoryError) or _NO_MEMORY.search(f"{type(error).__name__}: {error}")
     return {
         "status": "infra_fail" if machine else "model_fail",
         "reason": f"{type(error).__name__}: {headline}",

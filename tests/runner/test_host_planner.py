@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import odyssey_jax as oj
+from odyssey_jax.runner import host_pool
 from odyssey_jax.runner.configuration import plain
+from planners.adapters import worker
 from planners.torch_example import TorchPlanner
 from tests.runner.drivers import TOO_FAST_MPS, evaluate
 
@@ -80,6 +82,20 @@ def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scene
     )
     assert set(planner._seeds) == {f"{scene.name}/nr" for scene in scenes}
     assert len(set(planner._seeds.values())) == len(scenes)
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 4000 bytes", "infra_fail"),
+        ("CUDA error: out of memory", "infra_fail"),
+        ("RESOURCE_EXHAUSTED: Out of memory allocating 4000 bytes", "infra_fail"),
+        ("CUDA error: an illegal memory access was encountered", "model_fail"),
+    ],
+)
+def test_running_out_of_memory_is_not_the_planners_fault(message, status):
+    error = RuntimeError(message)
+    assert host_pool._blamed(error).status == worker.failure(error)["status"] == status
 
 
 @pytest.mark.parametrize(
