@@ -149,6 +149,8 @@ class HostPool(Pool[Ticket]):
 
 def _checked(plans: Any, width: int, plan_dt: float) -> Plans:
     """A copy on the host. Plans are small, and the planner's device need not be the world's."""
+    if hasattr(plans, "detach"):  # PyTorch exports no tensor that requires grad, and NumPy has no bfloat16
+        plans = plans.detach().float()
     foreign = hasattr(plans, "__dlpack__") and not isinstance(plans, np.ndarray | jax.Array)
     plans = np.array(np.from_dlpack(plans, device="cpu") if foreign else plans, np.float32)
     if plans.ndim != 3 or len(plans) != width:

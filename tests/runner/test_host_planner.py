@@ -117,6 +117,11 @@ def test_a_wrong_answer_scores_zero(answer, reason, scenes):
     assert reason in runs["reason"][0]
 
 
+def test_a_tensor_may_be_bfloat16_and_require_grad():
+    plans = torch.full((WIDTH, 8, 3), 1.5, dtype=torch.bfloat16, requires_grad=True)
+    np.testing.assert_array_equal(host_pool._checked(plans, WIDTH, 0.5), 1.5)
+
+
 def test_other_weights_are_another_run(scenes, tmp_path):
     planner = TorchPlanner()
     evaluate(planner, scenes[:1], width=WIDTH, out=tmp_path / "out")
