@@ -22,7 +22,8 @@ from odyssey_jax.scene.file import SUFFIX, file_name
 
 MANIFEST = "manifest.json"
 _OURS = ("episodes", "official", "runs.csv", "summary.csv", "events.csv", "tracebacks.txt")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, FileNotFoundError, KeyError, ValueError)
+# A damaged header may also claim encryption, a later zip version or another compression.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
 
 
 class Store:
@@ -36,7 +37,11 @@ class Store:
 
     def read(self, key: Key) -> Record | None:
         """An episode with its drive, or None if its file is missing or damaged."""
-        with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(self._path(key)) as archive:
+        try:
+            content = self._path(key).read_bytes()  # any other error here is the disk's, not the file's
+        except FileNotFoundError:
+            return None
+        with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(io.BytesIO(content)) as archive:
             data, drive = json.loads(archive.read("episode.json")), None
             if data["origin"] is not None:
                 states = np.load(io.BytesIO(archive.read("drive.npy")), allow_pickle=False)

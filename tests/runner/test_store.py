@@ -16,7 +16,7 @@ from odyssey_jax.cli.main import main
 from odyssey_jax.runner import records
 from odyssey_jax.runner.configuration import program_hash
 from odyssey_jax.runner.manifest import Listed, Manifest
-from odyssey_jax.runner.store import writing
+from odyssey_jax.runner.store import Store, writing
 from odyssey_jax.scene.file import peek_scene, scene_hash
 from odyssey_jax.world.interfaces import as_planner
 from tests.runner.drivers import Fragile, evaluate
@@ -48,6 +48,17 @@ def test_a_run_killed_three_times_resumes_to_the_same_rows(
     assert main(command(tmp_path)) == 0
     assert_same_rows(tmp_path)
     assert not list(tmp_path.rglob("*.part"))
+
+
+def test_a_flipped_bit_in_an_episodes_headers_is_damage_or_harmless(tmp_path):
+    store = Store(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy"))
+    key = next(iter(store.records))
+    file, row = store._path(key), store.records[key].row
+    whole = file.read_bytes()
+    for place in *range(42), *range(whole.index(b"PK\1\2"), len(whole)):
+        for bit in range(8):
+            file.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+            assert (record := store.read(key)) is None or record.row == row
 
 
 def interrupt():
