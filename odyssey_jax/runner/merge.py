@@ -36,6 +36,12 @@ def _whole(shards: Sequence[Store]) -> Manifest:
             raise InputError(
                 f"{shard.folder} belongs to another run than {first.folder}, which has\n  {listed}"
             )
+        for place, (one, other) in enumerate(zip(whole.scenes, shard.manifest.scenes, strict=True), 1):
+            if one.hash and other.hash and one.name != other.name:
+                raise InputError(
+                    f"{shard.folder} was given the scenes in another order than {first.folder}: scene "
+                    f"{place} is {other.name}, not {one.name}. Run it again with the scenes in the same order"
+                )
         if index in seen:
             raise InputError(f"{seen[index]} and {shard.folder} are both shard {index}/{count}")
         seen[index], whole = shard.folder, whole.completed_by(shard.manifest)

@@ -74,9 +74,13 @@ def test_an_unfinished_merge_is_not_final_and_can_be_resumed(shards, command, as
 def test_merge_refuses_what_is_not_one_whole_run(shards, command, tmp_path, capsys):
     assert main(command(tmp_path / "seeded", "--shard", "2/2", "--seed", "5")) == 0
     assert main(command(tmp_path / "fourth", "--shard", "2/4")) == 0
+    manifest = json.loads((shards[1] / "manifest.json").read_text())
+    manifest["scenes"].reverse()
+    (shutil.copytree(shards[1], tmp_path / "reversed") / "manifest.json").write_text(json.dumps(manifest))
     for folders, message in [
         ([shards[0], tmp_path / "seeded"], "seed: 0, not 5"),
         ([shards[0], tmp_path / "fourth"], "shard: 2/2, not 2/4"),
+        ([shards[0], tmp_path / "reversed"], "the scenes in another order"),
         ([tmp_path / "fourth"], "missing: 1/4, 3/4, 4/4"),
         ([*shards, shards[0]], "both shard 1/2"),
         ([*shards, tmp_path], "not a results folder"),
