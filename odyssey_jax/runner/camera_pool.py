@@ -17,6 +17,7 @@ from odyssey_jax.rules import Rules
 from odyssey_jax.runner.frames import Snapshot
 from odyssey_jax.runner.host_planner import Batch, HostPlanner
 from odyssey_jax.runner.host_pool import HostPool, Mask, Plans, Ticket, _View
+from odyssey_jax.runner.planner_lookup import blaming
 from odyssey_jax.runner.records import Failure
 from odyssey_jax.runner.sensor import Sensor, cameras_of
 from odyssey_jax.scene.types import Scene
@@ -109,7 +110,8 @@ class _Traced(HostPlanner):
     def plan(self, memory: Any, batch: Batch) -> tuple[Any, Any]:
         if batch.first.any():
             memory = _where(batch.first, _memories(self._planner, batch.seed), memory)
-        return _plan(self._planner, memory, batch.obs)
+        with blaming(self._planner):
+            return _plan(self._planner, memory, batch.obs)
 
 
 def _imported(array: Any, beside: Array) -> Array:

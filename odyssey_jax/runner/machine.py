@@ -15,7 +15,7 @@ from odyssey_jax.rules import Rules
 from odyssey_jax.runner.configuration import plain, program_hash, source_hash, versions
 from odyssey_jax.runner.episodes import Prepared, Task, default_width, prepared, run_episodes
 from odyssey_jax.runner.host_planner import HostPlanner
-from odyssey_jax.runner.planner_lookup import resolve_planner
+from odyssey_jax.runner.planner_lookup import blaming, resolve_planner
 from odyssey_jax.runner.records import Record
 from odyssey_jax.runner.roster import Entry
 from odyssey_jax.runner.sensor import Sensor, cameras_of, sensor_for
@@ -63,15 +63,16 @@ class Machine:
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
         """Share the tasks among the devices. A HostPlanner or a Sensor is one object, and gets the first."""
-        job, sensor = self._job, self._sensor
-        single = isinstance(self._planner, HostPlanner) or sensor is not None
+        job, planner, sensor = self._job, self._planner, self._sensor
+        single = isinstance(planner, HostPlanner) or sensor is not None
         devices = jax.local_devices()[: 1 if single else len(tasks)]
 
         def share(index: int) -> Iterator[Record]:
             mine = tasks[index :: len(devices) or 1]
-            return run_episodes(
-                self._planner, mine, job.traffic, job.rules, seed=job.seed, width=self._width, sensor=sensor
-            )
+            with blaming(planner):
+                yield from run_episodes(
+                    planner, mine, job.traffic, job.rules, seed=job.seed, width=self._width, sensor=sensor
+                )
 
         return _on_each(devices, share) if len(devices) > 1 else share(0)
 
@@ -87,7 +88,9 @@ class Machine:
         else:
             ready = (prepared(Task(entry, ()), rules) for entry in samples)
             world = next((one.world for one in ready if isinstance(one, Prepared)), None)
-            parameters, code = plain(planner), "" if world is None else program_hash(planner, world, rules)
+            with blaming(planner):
+                code = "" if world is None else program_hash(planner, world, rules)
+            parameters = plain(planner)
         return {
             "type": type(planner).__name__,
             "plan_dt": float(planner.plan_dt),

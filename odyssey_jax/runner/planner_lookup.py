@@ -1,11 +1,14 @@
-"""Find a planner by name."""
+"""Find a planner by name, and say where its own code fails."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
 import inspect
 import os
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,13 +19,19 @@ from odyssey_jax.world.interfaces import FunctionPlanner, Planner, as_planner
 
 ENTRY_POINTS = "odyssey_jax.planners"
 FILE_ENTRY_POINTS = "odyssey_jax.planner_files"  # what makes a planner of a file, by its suffix
+_NOT_THE_USERS = ("odyssey_jax", "jax", "importlib", "contextlib")  # packages left out of a traceback
 
 
 def resolve_planner(planner: Any) -> Planner | HostPlanner:
     """The planner of either kind that a name, a class, a function or a planner stands for."""
     planner = find_planner(planner) if isinstance(planner, str | os.PathLike) else planner
-    if inspect.isclass(planner) and issubclass(planner, HostPlanner):
-        return planner()
+    if inspect.isclass(planner) and issubclass(planner, HostPlanner | Planner):
+        try:
+            return planner()
+        except InputError:
+            raise
+        except Exception as error:
+            raise _explained(f"cannot make the planner {planner.__name__}()", error) from error
     return planner if isinstance(planner, HostPlanner) else as_planner(planner)
 
 
@@ -43,8 +52,8 @@ def find_planner(name: str | os.PathLike) -> Any:
         )
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-    except (ImportError, SyntaxError, OSError) as error:
-        raise InputError(f"cannot import the planner {name!r}: {error}") from error
+    except Exception as error:
+        raise _explained(f"cannot import the planner {name!r}", error) from error
     if not hasattr(module, attribute):
         raise InputError(f"{source} has no {attribute!r}")
     return getattr(module, attribute)
@@ -57,6 +66,31 @@ def name_of(planner: Any) -> str:
     if isinstance(planner, str | os.PathLike):
         return os.fsdecode(planner)
     return getattr(planner, "__name__", type(planner).__name__)
+
+
+@contextlib.contextmanager
+def blaming(planner: Planner | HostPlanner) -> Iterator[None]:
+    """An exception that comes out of the planner's `init` or `plan`, as in tracing, becomes an InputError."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        methods = [getattr(inspect.unwrap(one), "__code__", None) for one in (planner.init, planner.plan)]
+        if any(frame.f_code in methods for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise _explained(f"cannot run the planner {name_of(planner)}", error) from error
+        raise
+
+
+def _explained(failure: str, error: Exception) -> InputError:
+    """The failure, with the user's own part of the traceback."""
+    frames = traceback.StackSummary.extract(
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+    )
+    where = "\n" + "".join(frames.format()) if frames else " "
+    return InputError(f"{failure}:{where}{type(error).__name__}: {error}")
 
 
 def _load_registered(entry: importlib.metadata.EntryPoint) -> Any:

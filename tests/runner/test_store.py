@@ -119,6 +119,27 @@ def test_nothing_readable_is_bad_input(command, tmp_path, capsys):
     assert "a.scene.npz" in capsys.readouterr().err
 
 
+UNTRACEABLE = "def P(obs):\n    return float(obs.speed)"
+
+
+@pytest.mark.parametrize(
+    ("source", "stored", "shown"),
+    [
+        ("P = absent", False, "P = absent\nNameError"),
+        ("class P(oj.HostPlanner):\n    def __init__(self, file): ...", False, "argument: 'file'"),
+        ("class P(oj.Planner):\n    gain: float", False, "argument: 'gain'"),
+        (UNTRACEABLE, False, "return float(obs.speed)\nConcretizationTypeError"),
+        (UNTRACEABLE, True, "return float(obs.speed)\nConcretizationTypeError"),
+    ],
+)
+def test_a_broken_planner_is_bad_input(source, stored, shown, command, folder, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(f"import odyssey_jax as oj\n{source}\n")
+    arguments = command(tmp_path / "out", scenes=folder / "0.scene.npz", planner=f"{tmp_path}/mine.py:P")
+    assert main(arguments if stored else arguments[:-2]) == 2
+    message = capsys.readouterr().err
+    assert shown in message and message.count('File "') == message.count('mine.py", line')
+
+
 def test_scenes_in_memory_resume_a_run_of_their_files(scenes, folder, unbroken, tmp_path):
     assert peek_scene(folder / "0.scene.npz")[-1] == scene_hash(scenes[0])
     out = shutil.copytree(unbroken, tmp_path / "moved")
