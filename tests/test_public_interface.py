@@ -36,7 +36,11 @@ def test_links_between_pages_lead_somewhere():
 
 
 def test_help_loads_no_jax():
-    script = "from odyssey_jax.cli.main import main\ntry: main(['--help'])\nfinally: print(sorted(sys.modules))"
-    printed = subprocess.run([sys.executable, "-c", f"import sys\n{script}"], capture_output=True, text=True, check=True)
+    script = (
+        "from odyssey_jax.cli.main import main\ntry: main(['--help'])\nfinally: print(sorted(sys.modules))"
+    )
+    printed = subprocess.run(
+        [sys.executable, "-c", f"import sys\n{script}"], capture_output=True, text=True, check=True
+    )
     assert "eval" in printed.stdout
     assert "'jax'" not in printed.stdout

@@ -55,7 +55,9 @@ def _signals_met(scene: Scene, tables: World) -> Points:
     """The route may run on to signals beyond the goal, which are left out."""
     points, entries = shapely.points(scene.ego.xy), []
     for position in np.unique(tables.red_zones.roadblock):
-        lanes = [lane.polygon for lane in scene.road.lanes if lane.roadblock == scene.route.roadblocks[position]]
+        lanes = [
+            lane.polygon for lane in scene.road.lanes if lane.roadblock == scene.route.roadblocks[position]
+        ]
         entries += list(scene.ego.xy[np.sort(shapely.STRtree(lanes).query(points, "intersects")[0])[:1]])
     return np.reshape(entries, (-1, 2))
 
