@@ -49,6 +49,7 @@ class OdysseyVectorEnv(vector.VectorEnv):
         traffic: str | Traffic = "nr",
         rules: str | Rules = "official",
         inputs: tuple[str, ...] = ("route",),
+        render_mode: str | None = None,  # Gymnasium's own keyword; nothing is drawn in any mode
     ) -> None:
         keep_compilations()
         self._rules, self._traffic, self._inputs = as_rules(rules), as_traffic(traffic), check_inputs(inputs)

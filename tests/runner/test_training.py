@@ -51,11 +51,12 @@ def test_gymnasium_accepts_the_environment(scenes):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         warnings.filterwarnings("ignore", ".*symmetric and normalized space")  # actions are in metres
-        check_env(gymnasium.make(ID, scenes=scenes[:3]).unwrapped)
+        check_env(gymnasium.make(ID, scenes=scenes[:3], render_mode=None).unwrapped)
 
 
 def test_the_vector_form_is_the_single_one_with_resets(scenes):
-    single, many = gymnasium.make(ID, scenes=scenes[:3]), gymnasium.make_vec(ID, 2, scenes=scenes[:3])
+    single = gymnasium.make(ID, scenes=scenes[:3])
+    many = gymnasium.make_vec(ID, 2, scenes=scenes[:3], render_mode=None)
     many = gymnasium.wrappers.vector.RecordEpisodeStatistics(many)
     obs, info = many.reset(seed=0)
     assert obs in many.observation_space
