@@ -50,7 +50,7 @@ def fork(tracks, *, light=None):
     return scene(lanes=lanes, tracks=tracks, signals=signals)
 
 
-def crossroads(distances, *, speed=5, centre=(20, 20)):
+def crossroads(distances, *, speed=5, centre=(20, 20), rows=ROWS):
     """A junction without lights, and on each of its four arms a car that is logged going straight over."""
     lanes, tracks = [], []
     for arm, distance in enumerate(distances):
@@ -62,7 +62,7 @@ def crossroads(distances, *, speed=5, centre=(20, 20)):
             lane(f"over{arm}", entry, exit_, is_connector=True, intersection="x", successors=(f"out{arm}",)),
             lane(f"out{arm}", exit_, end),
         ]
-        xy = car("", -distance, -1.75, speed=speed).xy @ turn + centre
+        xy = car("", -distance, -1.75, speed=speed, rows=rows).xy @ turn + centre
         tracks.append(actor(str(arm), xy, heading=heading))
     square = Area(
         id="x", kind=AreaKind.INTERSECTION, polygon=shapely.Point(centre).buffer(6, cap_style="square")

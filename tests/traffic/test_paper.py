@@ -7,9 +7,9 @@ import pytest
 import odyssey_jax as oj
 from odyssey_jax.episode.recorded import Recording, score_recording
 from odyssey_jax.geometry.boxes import separation
-from odyssey_jax.rules import EGO_LENGTH_M
-from tests.reference.staging import lane
-from tests.traffic.stage import MAIN, SIDE, TICKS, Run, car, crossroads, scene, straight_log
+from odyssey_jax.rules import EGO_LENGTH_M, WARMUP_TICKS
+from tests.reference.staging import actor, lane
+from tests.traffic.stage import MAIN, ROWS, SIDE, TICKS, Run, car, crossroads, scene, straight_log
 
 PAPER = oj.Rules.paper()
 
@@ -56,6 +56,48 @@ def test_a_car_waits_outside_a_junction_in_which_the_ego_stands():
         for name, rules in [("official", None), ("paper", PAPER)]
     }
     assert front["paper"] < -6 < front["official"] < -EGO_LENGTH_M / 2
+
+
+def test_a_car_inside_a_junction_stops_waiting_for_the_ego():
+    staged = crossroads([11], speed=2, centre=(-3, 1.75))  # it is inside when the warm-up ends
+    assert Run(staged)["0"].x.max() + 2.25 < -EGO_LENGTH_M / 2
+    freed = Run(staged, rules=PAPER)["0"]
+    creeping = np.flatnonzero(freed.speed <= 0.5)
+    assert len(creeping) == pytest.approx(10, abs=4)  # 1 s, and what it takes to gain speed again
+    assert freed.x[creeping].max() + 2.25 < -EGO_LENGTH_M / 2 < EGO_LENGTH_M < freed.x.max()
+
+
+def back_to_back(lengths):
+    """Two cars that stand 0.8 m apart. The lane of each loops round, crosses the other car and goes on so far."""
+    lanes, tracks = [], []
+    for name, side, length in zip("ab", (1, -1), lengths, strict=True):
+        loop = np.array([(0.2, 0), (8, 0), (8, 6), (-2.65, 6), (-2.65, -length)])
+        lanes.append(lane(name, *(side * loop + 20)))
+        log = np.column_stack([np.clip(0.1 * np.arange(ROWS), 2.65, 7), np.zeros(ROWS)])
+        tracks.append(actor(name, side * log + 20, heading=np.arccos(side)))
+    return scene(lanes=lanes, tracks=tracks)
+
+
+@pytest.mark.parametrize(("lengths", "first", "second"), [((30, 50), "a", "b"), ((50, 30), "b", "a")])
+def test_the_car_with_the_least_way_left_leaves_a_ring_after_two_seconds(lengths, first, second):
+    locked, run = (Run(back_to_back(lengths), rules=rules) for rules in (None, PAPER))
+    assert all(locked[name].speed[:ROWS].max() < 0.01 for name in "ab")
+    starts = {name: run[name].tick[run[name].speed > 0.01][0] for name in "ab"}
+    assert starts[first] == pytest.approx(WARMUP_TICKS + 20, abs=2) and starts[first] < starts[second]
+    assert all(np.abs(run[name].x - 20).max() > 7 for name in "ab")
+
+
+@pytest.mark.parametrize("rows", [60, ROWS])
+def test_cars_wedged_in_a_junction_leave_once_they_have_stalled_and_their_logs_have_ended(rows):
+    """Each has its nose at the side of the next, so none may ignore its leader."""
+    staged = crossroads([11, 11, 11, 11], speed=2, rows=rows)  # all are inside when the warm-up ends
+    official, paper = Run(staged), Run(staged, rules=PAPER)
+    assert past_the_junction(paper, TICKS) == 0
+    for name in "0123":
+        life = paper[name]
+        halted = life.tick[np.hypot(life.x - life.x[-1], life.y - life.y[-1]) < 0.5][0]
+        assert life.tick[-1] == (ROWS - 1 if rows == ROWS else pytest.approx(halted + 80, abs=15))
+        assert official[name].tick[-1] >= rows + 79
 
 
 def test_vehicles_enter_on_their_sections_offset():
