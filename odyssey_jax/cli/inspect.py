@@ -38,7 +38,8 @@ def run(
     from odyssey_jax.rules import Rules
     from odyssey_jax.scene.file import load_scene, scene_files
 
-    rows, panels, warnings, known, failed = [], [], [], set(), False
+    rows, warnings, known, failed = [], [], set[str](), False
+    panels: list = []
     for path in scene_files(scenes or BUNDLED):
         try:
             scene = load_scene(path)

@@ -14,6 +14,7 @@ from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.boxes import Boxes
+from odyssey_jax.geometry.table import Column
 from odyssey_jax.loops import select
 from odyssey_jax.metrics import matcher, tally
 from odyssey_jax.metrics.score import Score, score
@@ -65,7 +66,7 @@ def _on_device(scene: Scene, world: World, recording: Recording) -> tuple[np.nda
     """The recording on every tick of a Trace. Its first and last frames fill the ticks that it lacks."""
     frame = np.clip(np.arange(trace_ticks(world)) - WARMUP_TICKS, 0, len(recording.pose) - 1)
 
-    def filled(values: np.ndarray, axis: str, fill: int = 0) -> np.ndarray:
+    def filled(values: np.ndarray, axis: str, fill: int = 0) -> Column:
         extra = world.capacity(axis) - values.shape[1]
         return np.pad(narrow(values), [(0, 0), (0, extra)], constant_values=fill)[frame]
 
@@ -75,7 +76,8 @@ def _on_device(scene: Scene, world: World, recording: Recording) -> tuple[np.nda
     fields = [x - origin(scene)[0], y - origin(scene)[1], np.cos(turn), np.sin(turn), *size, vx, vy]
     *box, vx, vy = (filled(field, "slots") for field in fields)
     track = filled(recording.actor_id, "slots", -1)
-    actors = Actors(track, filled(recording.actor_kind, "slots"), Boxes(*box), vx, vy, track >= 0, frame < 0)
+    overflow: Column = np.zeros(len(frame), bool)
+    actors = Actors(track, filled(recording.actor_kind, "slots"), Boxes(*box), vx, vy, track >= 0, overflow)
     return narrow(ego)[frame], actors, filled(recording.lights.astype(np.int8), "signals")
 
 

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 import shapely
-from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from odyssey_jax.geometry.table import Column, Table
 from odyssey_jax.loops import stored
 
 CELL_M = 4.0
@@ -22,16 +22,15 @@ _ANCHOR = (0.4871, 0.5317)  # off the middle of the cell, so that no tidy map ha
 _EDGES_AT_ONCE = 8
 
 
-class RegionGrid(struct.PyTreeNode):
+class RegionGrid(Table):
     """Several regions on one grid. Tile 0 is empty, and stands for all that is out of reach."""
 
-    corner: Float[Array, "2"]
-    tile_counts: Int[Array, "2"]
-    directory: Int[Array, " tile_places"]
-    cells: Int[
-        Array, "tiles 256 2 2"
-    ]  # per region: the first edge, and 2 * edges + whether the anchor is inside
-    edges: Float[Array, "grid_edges 4"]  # both ends, from the anchor
+    corner: Float[Column, "2"]
+    tile_counts: Int[Column, "2"]
+    directory: Int[Column, " tile_places"]
+    # Per region: the first edge, and 2 * edges + whether the anchor is inside.
+    cells: Int[Column, "tiles 256 2 2"]
+    edges: Float[Column, "grid_edges 4"]  # both ends, from the anchor
 
     def contains(
         self, region: Int[Array, " points"], x: Float[Array, " points"], y: Float[Array, " points"]

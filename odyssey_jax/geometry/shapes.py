@@ -9,13 +9,13 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 import numpy as np
 import shapely
-from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm, ratio
+from odyssey_jax.geometry.table import Column, Table
 from odyssey_jax.loops import stored
 
 PAGE = 16  # segments
@@ -56,12 +56,12 @@ class Foot(NamedTuple):
     sin: Points
 
 
-class Shapes(struct.PyTreeNode):
+class Shapes(Table):
     """Shape `i` has the pages from `pages[i, 0]` up to `pages[i, 1]`."""
 
-    segments: Float[Array, "pages 5 16"]
-    pages: Int[Array, "shapes 2"]
-    bounds: Float[Array, "4 shapes"]  # least x, least y, greatest x, greatest y
+    segments: Float[Column, "pages 5 16"]
+    pages: Int[Column, "shapes 2"]
+    bounds: Float[Column, "4 shapes"]  # least x, least y, greatest x, greatest y
 
     def fold(self, shape: Int[Array, ""], visit: Callable[[Page, T], T], initial: T) -> T:
         """Fold `visit` over the pages of one shape. No gradient passes."""

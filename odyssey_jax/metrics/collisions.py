@@ -35,7 +35,7 @@ def classify(
     """The `ContactType` of two boxes that touch."""
     ahead, left = into_axes(box.x - ego.x, box.y - ego.y, ego.cos, ego.sin)
     bearing = jnp.abs(jnp.arctan2(left, ahead + REAR_AXLE_TO_CENTER_M))
-    bumper = Boxes(ego.length / 2, *jnp.array([0.0, 1.0, 0.0, 0.0]), ego.width)
+    bumper = Boxes(*jnp.array([ego.length / 2, 0.0, 1.0, 0.0, 0.0, ego.width]))
     tests = {
         ContactType.STOPPED_EGO: ego_speed <= rules.stopped_mps,
         ContactType.STOPPED_ACTOR: speed <= rules.stopped_mps,

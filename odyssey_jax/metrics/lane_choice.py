@@ -54,9 +54,8 @@ def judge_against_log(
     boxes = Ego.at((before + change * since[None] / COARSE_STRIDE).T).box, ego.box
     drives = Drive(*(jnp.stack([getattr(box, field) for box in boxes]) for field in Drive._fields))
     drives, in_time_m = lax.stop_gradient((drives, in_time_m))
-    both = lax.map(
-        lambda pair: _judge(world, *pair, in_time_m), (drives, jnp.stack([last - WARMUP_TICKS + 1, count]))
-    )
+    frames = jnp.stack([last - WARMUP_TICKS + 1, count])
+    both = lax.map(lambda pair: _judge(world, pair[0], pair[1], in_time_m), (drives, frames))
     counts, own = both.credit[0] == 1, take(both, 1)
     return counts, own._replace(reached=own.reached & counts)
 

@@ -5,6 +5,7 @@ whose heading is one-sided, so one forward pass serves them all: each sample has
 sample and as the closing one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -90,9 +91,8 @@ def forward(world: World, path: Path, rules: MatcherRules) -> Lattice:
     before = jnp.maximum(sample - 1, 0)
     ahead = jnp.stack([jnp.minimum(sample + 1, len(sample) - 1), sample], axis=1)  # inner, closing
     chords = x[ahead] - x[before, None], y[ahead] - y[before, None]
-    found = in_blocks(
-        lambda block: _best_states(world, *block, rules), (x, y, *chords), count, size=_SAMPLES_AT_ONCE
-    )
+    best_states = functools.partial(_best_states, world, rules=rules)
+    found = in_blocks(lambda block: best_states(*block), (x, y, *chords), count, size=_SAMPLES_AT_ONCE)
 
     # A sample that is near no edge repeats the states of the one before it.
     missing = jnp.isinf(found.cost[:, 0, 0])
@@ -111,9 +111,8 @@ def forward(world: World, path: Path, rules: MatcherRules) -> Lattice:
         clean = jnp.take_along_axis(on_route & clean[None, :, None], origin[:, None], axis=1)[:, 0]
         return (cost[0] - jnp.min(cost[0]), clean[0]), (origin, restart, cost[1], clean[1])
 
-    move, on_route = jax.vmap(lambda *step: _transitions(world.graph, *step, rules))(
-        previous, found, straight
-    )
+    transitions = functools.partial(_transitions, world.graph, rules=rules)
+    move, on_route = jax.vmap(transitions)(previous, found, straight)
     move = jnp.where(missing[:, None, None, None], jnp.where(jnp.eye(STATES), 0, jnp.inf)[None, None], move)
     emission = jnp.where(missing[:, None, None], 0.0, found.cost)
     start = jnp.zeros(STATES), jnp.ones(STATES, bool)

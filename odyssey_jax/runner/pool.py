@@ -80,12 +80,11 @@ class Pool(Generic[Ticket]):
         self._scorer_compiled.result()
         for group in np.split(ended, range(self._group, len(ended), self._group)):
             episodes = _episodes(*self._device, np.resize(group, self._group))
-            leaves, structure = jax.tree.flatten(_score(self._setup[1], *episodes))
-            leaves = [np.asarray(leaf) for leaf in leaves]
+            scored = jax.tree.map(np.asarray, _score(self._setup[1], *episodes))
             for place, row in enumerate(group):
                 ticket, self._tickets[row] = self._tickets[row], None
                 assert ticket is not None
-                yield ticket, *structure.unflatten([leaf[place] for leaf in leaves])
+                yield ticket, *take(scored, place)
 
 
 @jax.jit

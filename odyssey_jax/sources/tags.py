@@ -71,8 +71,8 @@ def _manoeuvres(scene: Scene, stays: list[_Stay]) -> Iterator[str]:
                 changes.append((new.first, float(towards @ direction(heading[new.first] + np.pi / 2))))
                 yield "lane-change"
         for stay in part:
-            driven, _ = project(stay.lane.centerline, scene.ego.xy[[stay.first, stay.last]])
-            dx, dy = np.diff(point_at(stay.lane.centerline, np.arange(*driven, 5.0)), axis=0).T
+            (start, end), _ = project(stay.lane.centerline, scene.ego.xy[[stay.first, stay.last]])
+            dx, dy = np.diff(point_at(stay.lane.centerline, np.arange(start, end, 5.0)), axis=0).T
             if len(dx) and np.ptp(np.unwrap(np.arctan2(dy, dx))) > CURVE_RAD:
                 yield "curve"
 

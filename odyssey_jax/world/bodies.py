@@ -29,8 +29,8 @@ class Ego(struct.PyTreeNode):
         pose = jnp.asarray(pose, jnp.float32)
         zeros = jnp.zeros_like(pose[..., 2])
         fields = dict.fromkeys(("speed", "accel", "steer", "yaw_rate", "slip"), 0.0) | motion
-        motion = {name: zeros + value for name, value in fields.items()}
-        return cls(xy=pose[..., :2], heading=pose[..., 2], xy_lost=jnp.zeros_like(pose[..., :2]), **motion)
+        values = {name: zeros + value for name, value in fields.items()}
+        return cls(xy=pose[..., :2], heading=pose[..., 2], xy_lost=jnp.zeros_like(pose[..., :2]), **values)
 
     @property
     def pose(self) -> Float[Array, "*batch 3"]:

@@ -1,10 +1,9 @@
 """What reactive traffic knows before the episode: its rails, and where each logged vehicle would start."""
 
-from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
 from odyssey_jax.geometry.segments import FAR
-from odyssey_jax.world.sizes import padded_with
+from odyssey_jax.geometry.table import Column, Table, padded_with
 
 REMEMBERED_LEGS = 5  # a vehicle obeys the lights of this many edges, back from the end of its path
 INTENT_FIT_M = 4.5  # the log names a successor if it keeps this near to it on average
@@ -12,64 +11,64 @@ INTENT_MARGIN_M = 1.25  # and so much nearer than to any other
 RUNS_PER_WORD = 31
 
 
-class Rails(struct.PyTreeNode, kw_only=True):
+class Rails(Table, kw_only=True):
     """The lines that vehicles drive on: lane centrelines, then the merge curves of the hand-off.
 
     A merge curve runs on to the end of a lane, and has that lane's successors, limit and light.
     """
 
-    length: Float[Array, " rails"]  # the release's paths stop one vertex short of their lane's end
-    last_step: Float[Array, " rails"]  # the length of the last segment that they do have
-    first_point: Int[Array, " rails"]
-    intervals: Int[Array, " rails"] = padded_with(1)
-    first_knot: Int[Array, " rails"]
-    last_knot: Int[Array, " rails"]  # at `length`; it is left out where another rail follows
-    lane: Int[Array, " rails"]  # the rail of the lane that it ends on
-    successors: Int[Array, "rails branches"] = padded_with(-1)  # straightest first
-    speed_limit: Float[Array, " rails"]  # zero without one
-    signalled: Bool[Array, " rails"]
-    signal: Int[Array, " rails"] = padded_with(-1)
-    stop_box: Float[Array, "rails 6"]  # the fields of `Boxes`; the length is zero without one
+    length: Float[Column, " rails"]  # the release's paths stop one vertex short of their lane's end
+    last_step: Float[Column, " rails"]  # the length of the last segment that they do have
+    first_point: Int[Column, " rails"]
+    intervals: Int[Column, " rails"] = padded_with(1)
+    first_knot: Int[Column, " rails"]
+    last_knot: Int[Column, " rails"]  # at `length`; it is left out where another rail follows
+    lane: Int[Column, " rails"]  # the rail of the lane that it ends on
+    successors: Int[Column, "rails branches"] = padded_with(-1)  # straightest first
+    speed_limit: Float[Column, " rails"]  # zero without one
+    signalled: Bool[Column, " rails"]
+    signal: Int[Column, " rails"] = padded_with(-1)
+    stop_box: Float[Column, "rails 6"]  # the fields of `Boxes`; the length is zero without one
     # The first junction that it crosses, and the arc lengths in and out. Built only for the manager.
-    junction: Int[Array, " rails"] = padded_with(-1)
-    crossing: Float[Array, "rails 2"]
-    points: Float[Array, "rail_points 4"]  # evenly spaced: x, y, heading and the last knot so far
-    knots: Float[Array, "knots 3"]  # a coarse outline, for searches: x, y and arc length
-    signal_junction: Int[Array, " signals"] = padded_with(-1)  # the first signal of the same junction
+    junction: Int[Column, " rails"] = padded_with(-1)
+    crossing: Float[Column, "rails 2"]
+    points: Float[Column, "rail_points 4"]  # evenly spaced: x, y, heading and the last knot so far
+    knots: Float[Column, "knots 3"]  # a coarse outline, for searches: x, y and arc length
+    signal_junction: Int[Column, " signals"] = padded_with(-1)  # the first signal of the same junction
 
 
-class Intents(struct.PyTreeNode):
+class Intents(Table):
     """How far a logged run stays from each successor of a lane whose end it passes [m]."""
 
     # For each lane and each word of runs: a bit for each run that has a row, and the first of those rows.
-    index: Int[Array, "rails run_words 2"]
-    distance: Float[Array, "intents branches"] = padded_with(float("inf"))
+    index: Int[Column, "rails run_words 2"]
+    distance: Float[Column, "intents branches"] = padded_with(float("inf"))
 
 
-class Candidates(struct.PyTreeNode):
+class Candidates(Table):
     """The logged vehicles that may join the fleet, in the order of their ids."""
 
-    track: Int[Array, " candidates"]
-    section: Int[Array, " candidates"]
-    first_age: Int[Array, " candidates"]  # of its section, when it is on its first logged row
-    first_start: Int[Array, " candidates"]
-    rows: Int[Array, " candidates"]  # from its first to its last, gaps included
+    track: Int[Column, " candidates"]
+    section: Int[Column, " candidates"]
+    first_age: Int[Column, " candidates"]  # of its section, when it is on its first logged row
+    first_start: Int[Column, " candidates"]
+    rows: Int[Column, " candidates"]  # from its first to its last, gaps included
 
 
-class Starts(struct.PyTreeNode):
+class Starts(Table):
     """How each candidate would join on each of its rows."""
 
-    xy: Float[Array, "starts 2"] = padded_with(FAR)  # as logged; `FAR` in a gap of the log
+    xy: Float[Column, "starts 2"] = padded_with(FAR)  # as logged; `FAR` in a gap of the log
     # The rail, or -1; the unbroken run of its log, or -1 if it does not fit; its knot; its row of `Poses`.
-    place: Int[Array, "starts 4"]
-    state: Float[Array, "starts 8"]  # the fields of `Boxes` on the lane, the arc length there and the speed
+    place: Int[Column, "starts 4"]
+    state: Float[Column, "starts 8"]  # the fields of `Boxes` on the lane, the arc length there and the speed
 
 
-class HandOff(struct.PyTreeNode):
+class HandOff(Table):
     """The vehicles that take over from their logs as the warm-up ends."""
 
-    candidate: Int[Array, " fleet"] = padded_with(-1)
-    run: Int[Array, " fleet"]
-    rails: Int[Array, "5 fleet"]  # the lanes that it remembers, then its merge curve
-    state: Float[Array, "4 fleet"]  # length, width, speed and the limit of its first lane
-    considered: Bool[Array, " candidates"]  # those in it, and those that are refused for good
+    candidate: Int[Column, " fleet"] = padded_with(-1)
+    run: Int[Column, " fleet"]
+    rails: Int[Column, "5 fleet"]  # the lanes that it remembers, then its merge curve
+    state: Float[Column, "4 fleet"]  # length, width, speed and the limit of its first lane
+    considered: Bool[Column, " candidates"]  # those in it, and those that are refused for good

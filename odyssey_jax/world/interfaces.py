@@ -103,7 +103,8 @@ def as_planner(planner: Planner | type[Planner] | Callable[[Observation], Plan])
         return planner()
     if callable(planner):
         # A new object is traced anew, so a function sees the globals as they are now: notebooks change them.
-        return FunctionPlanner(functools.update_wrapper(functools.partial(planner), planner, updated=()))
+        anew: Any = functools.partial(planner)
+        return FunctionPlanner(functools.update_wrapper(anew, planner, updated=()))
     raise InputError(f"a planner is a function or an odyssey_jax.Planner, not {type(planner).__name__}")
 
 

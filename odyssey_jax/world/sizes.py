@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
-from flax import struct
 
 T = TypeVar("T")
 
@@ -72,11 +71,6 @@ def capacity(size: str, axis: str) -> int:
     return CAPACITIES[axis][SIZE_CLASSES.index(size)]
 
 
-def padded_with(fill: float) -> Any:
-    """Declare a field whose padding is not zero."""
-    return struct.field(metadata={"fill": fill})
-
-
 def axis_lengths(table: Any) -> Iterator[tuple[str, int]]:
     """The named axes of all the arrays in a table and the tables within it."""
     for field in dataclasses.fields(table):
@@ -90,7 +84,7 @@ def axis_lengths(table: Any) -> Iterator[tuple[str, int]]:
 
 def pad(table: T, size: str) -> T:
     """The table with every named axis at its capacity, in 32-bit NumPy arrays or narrower ones."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for field in dataclasses.fields(table):  # type: ignore[arg-type]
         value = getattr(table, field.name)
         if dataclasses.is_dataclass(value):

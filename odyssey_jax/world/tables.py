@@ -10,146 +10,147 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.grid import RegionGrid
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.geometry.shapes import Shapes
+from odyssey_jax.geometry.table import Column, Table, padded_with
 from odyssey_jax.rules import Rules
 from odyssey_jax.world.fleet_tables import Candidates, HandOff, Intents, Rails, Starts
 from odyssey_jax.world.lanes import LaneMap
-from odyssey_jax.world.sizes import capacity, padded_with
+from odyssey_jax.world.sizes import capacity
 
 DRIVABLE, LAWFUL = 0, 1  # the regions of `Road.grid`: anywhere on the road; route lanes and junctions
 
 
-class Log(struct.PyTreeNode):
+class Log(Table):
     """The recorded drive."""
 
-    rows: Int[Array, ""]
-    poses: Float[Array, "3 rows"]  # of the rear axle
-    speed: Float[Array, " rows"]
-    arc: Float[Array, " rows"] = padded_with(FAR)
-    command: Int[Array, " rows"]
-    start: Float[Array, "3"]  # the first velocity of the centre along and across the body, and the yaw rate
+    rows: Int[Column, ""]
+    poses: Float[Column, "3 rows"]  # of the rear axle
+    speed: Float[Column, " rows"]
+    arc: Float[Column, " rows"] = padded_with(FAR)
+    command: Int[Column, " rows"]
+    start: Float[Column, "3"]  # the first velocity of the centre along and across the body, and the yaw rate
 
 
-class Sections(struct.PyTreeNode):
+class Sections(Table):
     """A section opens once the ego's centre projects onto `track` at its `opening_arc` or beyond."""
 
-    track: Float[Array, "6 rows"] = padded_with(FAR)
-    opening_arc: Float[Array, " sections"] = padded_with(jnp.inf)
-    opening_row: Int[Array, " sections"]
+    track: Float[Column, "6 rows"] = padded_with(FAR)
+    opening_arc: Float[Column, " sections"] = padded_with(jnp.inf)
+    opening_row: Int[Column, " sections"]
 
 
-class Signals(struct.PyTreeNode):
+class Signals(Table):
     """Logged lights, in the order of `Scene.signals`."""
 
-    state: Int8[Array, "rows signals"]
-    section: Int[Array, " signals"]
+    state: Int8[Column, "rows signals"]
+    section: Int[Column, " signals"]
 
 
-class Poses(struct.PyTreeNode):
+class Poses(Table):
     """Logged boxes, track after track."""
 
-    rows: Float[Array, "poses 8"]  # the fields of `Boxes`, then the velocity
-    span: Int[Array, "tracks 2"]  # each track's first and last row here
+    rows: Float[Column, "poses 8"]  # the fields of `Boxes`, then the velocity
+    span: Int[Column, "tracks 2"]  # each track's first and last row here
 
 
-class Reel(struct.PyTreeNode):
+class Reel(Table):
     """What each clock shows at each age: the entries from `start[clock, age]` up to that of the next age.
 
     Clock 0 is the log's own time, and clock k + 1 is that of section k. A clock stays at `last_age`.
     """
 
-    start: Int[Array, "clocks ages"]
-    last_age: Int[Array, ""]
-    entries: Int[Array, "entries 2"]  # the row of `Poses`, and track * 16 + kind * 2 + whether it spawns
+    start: Int[Column, "clocks ages"]
+    last_age: Int[Column, ""]
+    entries: Int[Column, "entries 2"]  # the row of `Poses`, and track * 16 + kind * 2 + whether it spawns
 
 
-class Route(struct.PyTreeNode):
+class Route(Table):
     """The SD route, and the part of it that is scored."""
 
-    line: Float[Array, "6 route_vertices"] = padded_with(FAR)
-    heading: Float[Array, "2 route_vertices"]  # unwrapped, at each segment's start, and its change per metre
-    segment_at: Int[Array, " route_metres"]  # the segment at each whole metre
-    length: Float[Array, ""]
-    span: Float[Array, "2"]  # arc lengths of the scored part; equal if there is none
-    trusted: Bool[Array, ""]  # whether the span fits the log
-    fence: Float[Array, "6 route_vertices"] = padded_with(FAR)  # the ego must stay near this line
-    finish: Float[Array, "6 route_vertices"] = padded_with(FAR)  # and arrives at the end of this one
-    finish_length: Float[Array, ""]
-    goal: Float[Array, "2"]
+    line: Float[Column, "6 route_vertices"] = padded_with(FAR)
+    heading: Float[Column, "2 route_vertices"]  # unwrapped, at each segment's start, and its change per metre
+    segment_at: Int[Column, " route_metres"]  # the segment at each whole metre
+    length: Float[Column, ""]
+    span: Float[Column, "2"]  # arc lengths of the scored part; equal if there is none
+    trusted: Bool[Column, ""]  # whether the span fits the log
+    fence: Float[Column, "6 route_vertices"] = padded_with(FAR)  # the ego must stay near this line
+    finish: Float[Column, "6 route_vertices"] = padded_with(FAR)  # and arrives at the end of this one
+    finish_length: Float[Column, ""]
+    goal: Float[Column, "2"]
 
 
-class Edges(struct.PyTreeNode):
+class Edges(Table):
     """Directed edges of the SD graph."""
 
-    shape: Int[Array, " edges"] = padded_with(-1)
-    length: Float[Array, " edges"]
-    start: Int[Array, " edges"]  # nodes
-    end: Int[Array, " edges"]
-    ends: Float[Array, "edges 2 2"]  # the positions of both
-    on_route: Bool[Array, " edges"]
-    against_route: Bool[Array, " edges"]  # the reverse twin of a route edge
-    entry: Int[Array, " edges"]  # where in the route a drive that begins on it is; -1 if too far along
+    shape: Int[Column, " edges"] = padded_with(-1)
+    length: Float[Column, " edges"]
+    start: Int[Column, " edges"]  # nodes
+    end: Int[Column, " edges"]
+    ends: Float[Column, "edges 2 2"]  # the positions of both
+    on_route: Bool[Column, " edges"]
+    against_route: Bool[Column, " edges"]  # the reverse twin of a route edge
+    entry: Int[Column, " edges"]  # where in the route a drive that begins on it is; -1 if too far along
 
 
-class Graph(struct.PyTreeNode):
+class Graph(Table):
     """The SD graph around the route, with its shortest paths."""
 
     edges: Edges
-    distance: Float[Array, "nodes nodes"]  # infinite beyond the matcher's reach
-    next_edge: Int16[Array, "nodes nodes"]
-    stays_on_route: Bool[Array, "nodes nodes"]
-    route_leaves: Bool[Array, " nodes"]
-    route_enters: Bool[Array, " nodes"]
-    route_edges: Int[Array, " route_edges"] = padded_with(-1)
-    route_offsets: Float[Array, " route_edges"]  # where each starts, along the route's edges joined
-    knots: Float[Array, "2 route_vertices"] = padded_with(
+    distance: Float[Column, "nodes nodes"]  # infinite beyond the matcher's reach
+    next_edge: Int16[Column, "nodes nodes"]
+    stays_on_route: Bool[Column, "nodes nodes"]
+    route_leaves: Bool[Column, " nodes"]
+    route_enters: Bool[Column, " nodes"]
+    route_edges: Int[Column, " route_edges"] = padded_with(-1)
+    route_offsets: Float[Column, " route_edges"]  # where each starts, along the route's edges joined
+    knots: Float[Column, "2 route_vertices"] = padded_with(
         FAR
     )  # positions along those edges, and on the route
 
 
-class Road(struct.PyTreeNode):
+class Road(Table):
     """Where the ego may drive."""
 
     grid: RegionGrid
-    is_lane_level: Bool[Array, " shapes"]  # an ego within one of these polygons is not straddling
-    centerline: Int[Array, " shapes"] = padded_with(-1)  # of each lane's outline, where heading is tested
+    is_lane_level: Bool[Column, " shapes"]  # an ego within one of these polygons is not straddling
+    centerline: Int[Column, " shapes"] = padded_with(-1)  # of each lane's outline, where heading is tested
 
 
-class RedZones(struct.PyTreeNode):
+class RedZones(Table):
     """The area that is forbidden while a set of one roadblock's connectors is red."""
 
-    shape: Int[Array, " zones"]
-    bounds: Float[Array, "4 zones"]
-    signals: Int[Array, "zone_signals zones"] = padded_with(-1)
-    roadblock: Int[Array, " zones"] = padded_with(-1)  # position in the route's roadblocks
+    shape: Int[Column, " zones"]
+    bounds: Float[Column, "4 zones"]
+    signals: Int[Column, "zone_signals zones"] = padded_with(-1)
+    roadblock: Int[Column, " zones"] = padded_with(-1)  # position in the route's roadblocks
 
 
-class Approaches(struct.PyTreeNode):
+class Approaches(Table):
     """Route lanes from which the ego reads other signals than those of the route's connectors."""
 
-    centerline: Int[Array, " approaches"]
-    bounds: Float[Array, "4 approaches"] = padded_with(FAR)
-    end: Float[Array, "approaches 2"]
-    source: Int[Array, "approaches signals"]  # the signal that each one shows from this lane; -1 is UNKNOWN
+    centerline: Int[Column, " approaches"]
+    bounds: Float[Column, "4 approaches"] = padded_with(FAR)
+    end: Float[Column, "approaches 2"]
+    source: Int[Column, "approaches signals"]  # the signal that each one shows from this lane; -1 is UNKNOWN
 
 
-class StopLines(struct.PyTreeNode):
+class StopLines(Table):
     """Ends of roadblocks where only some lanes lead on along the route."""
 
-    pose: Float[Array, "stop_lines 4"]  # point and unit direction
-    roadblock: Int[Array, " stop_lines"] = padded_with(-1)  # position in the route's roadblocks
-    compatible: Bool[Array, "stop_lines route_lanes"]
-    approach: Bool[Array, "stop_lines route_lanes"]
+    pose: Float[Column, "stop_lines 4"]  # point and unit direction
+    roadblock: Int[Column, " stop_lines"] = padded_with(-1)  # position in the route's roadblocks
+    compatible: Bool[Column, "stop_lines route_lanes"]
+    approach: Bool[Column, "stop_lines route_lanes"]
 
 
-class RouteLanes(struct.PyTreeNode):
+class RouteLanes(Table):
     """The lanes and lane connectors of the route's roadblocks."""
 
-    outline: Int[Array, " route_lanes"] = padded_with(-1)
-    centerline: Int[Array, " route_lanes"]
-    roadblock: Int[Array, " route_lanes"]  # position in the route's roadblocks
+    outline: Int[Column, " route_lanes"] = padded_with(-1)
+    centerline: Int[Column, " route_lanes"]
+    roadblock: Int[Column, " route_lanes"]  # position in the route's roadblocks
 
 
-class Reactive(struct.PyTreeNode):
+class Reactive(Table):
     """The tables of reactive traffic."""
 
     logged: Reel  # the actors that still follow the log
@@ -159,11 +160,11 @@ class Reactive(struct.PyTreeNode):
     candidates: Candidates
     starts: Starts
     hand_off: HandOff
-    is_candidate: Bool[Array, " tracks"]
-    gates_ahead: Bool[Array, ""]  # whether the ego gate drops an actor that is tight ahead
+    is_candidate: Bool[Column, " tracks"]
+    gates_ahead: Bool[Column, ""]  # whether the ego gate drops an actor that is tight ahead
 
 
-class World(struct.PyTreeNode):
+class World(Table):
     """A prepared scene. Its fields are private, and may change in any release."""
 
     log: Log
@@ -181,8 +182,8 @@ class World(struct.PyTreeNode):
     route_lanes: RouteLanes
     stop_lines: StopLines
     lane_map: LaneMap
-    slots_wanted: Int[Array, ""]
-    time_shift: Float[Array, " tracks"] | None = None
+    slots_wanted: Int[Column, ""]
+    time_shift: Float[Column, " tracks"] | None = None
     size: str = struct.field(pytree_node=False, default="")
     prepared_with: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())
 

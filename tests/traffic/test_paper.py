@@ -68,7 +68,7 @@ def test_a_car_inside_a_junction_stops_waiting_for_the_ego():
 
 
 def back_to_back(lengths):
-    """Two cars that stand 0.8 m apart. The lane of each loops round, crosses the other car and goes on so far."""
+    """Two cars 0.8 m apart. The lane of each loops round, crosses the other car and goes on so far."""
     lanes, tracks = [], []
     for name, side, length in zip("ab", (1, -1), lengths, strict=True):
         loop = np.array([(0.2, 0), (8, 0), (8, 6), (-2.65, 6), (-2.65, -length)])

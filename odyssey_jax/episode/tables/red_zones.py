@@ -41,7 +41,7 @@ def red_zone_table(scene: Scene, signals: Signals, approaches: Approaches, shape
     for index, signal in enumerate(scene.signals):
         by_roadblock[lanes[signal.connector].roadblock].append(index)
 
-    sources = np.unique(np.asarray(approaches.source), axis=0) if scene.signals else []
+    sources = list(np.unique(approaches.source, axis=0)) if scene.signals else []
     views = [
         signals,
         *(Signals(signals.state[:, read] * (read >= 0), signals.section[read]) for read in sources),
