@@ -17,6 +17,7 @@ from odyssey_jax.metrics.score import SCORED_TABLES, Score, score
 from odyssey_jax.rules import Rules
 from odyssey_jax.sim.replay import Replay
 from odyssey_jax.world.interfaces import Planner, Traffic
+from odyssey_jax.world.lanes import LANE_MAP_INPUTS
 from odyssey_jax.world.state import End, Frames, State, Trace
 from odyssey_jax.world.tables import World
 
@@ -50,7 +51,10 @@ class Pool(Generic[Ticket]):
             yield from self._advance()
         if isinstance(self._setup[2], Replay):
             world = world.replace(reactive=None)
-        world = jax.device_put(world)
+        if LANE_MAP_INPUTS.isdisjoint(self._setup[0].inputs):
+            world = world.replace(lane_map=None)
+        if jax.default_backend() != "cpu":  # a CPU reads the tables where they are
+            world = jax.device_put(world)
         loop = _begin(*self._setup, world, key)
         if self._device is None:
             self._device = _idle(world, loop, len(self._tickets))

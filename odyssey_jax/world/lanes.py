@@ -5,6 +5,7 @@ from jaxtyping import Bool, Float, Int
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.geometry.table import Column, Table, padded_with
 
+LANE_MAP_INPUTS = frozenset({"lanes", "signals", "route_lanes"})
 SIGHT_M = 80.0  # actors, lanes and signals are shown up to this far from the rear axle
 PIECE_M, PIECE_POINTS = 20.0, 11  # a lane is cut into equal pieces of at most this length
 SUCCESSORS = 4

@@ -5,12 +5,15 @@ An axis is a name in a field's shape annotation. `prepare` builds tables of thei
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+
+_ALIGNMENT = 64  # bytes
 
 SIZE_CLASSES = ("short", "standard", "large", "huge")
 
@@ -94,7 +97,7 @@ def pad(table: T, size: str) -> T:
             shape = [
                 int(axis) if axis.isdigit() else capacity(size, axis) for axis in field.type.dim_str.split()
             ]
-            changes[field.name] = np.zeros(shape, value.dtype)  # pages that stay zero are never touched
+            changes[field.name] = _aligned_zeros(shape, value.dtype)
             if "fill" in field.metadata:
                 changes[field.name].fill(field.metadata["fill"])
             changes[field.name][tuple(map(slice, value.shape))] = value
@@ -105,3 +108,9 @@ def narrow(value: Any) -> np.ndarray:
     """An array in the precision of the device."""
     value = np.asarray(value)
     return value.astype({"f": np.float32, "i": np.int32}[value.dtype.kind]) if value.itemsize == 8 else value
+
+
+def _aligned_zeros(shape: list[int], dtype: np.dtype) -> np.ndarray:
+    """On a CPU, XLA reads such an array in place. Pages that stay zero are never touched."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)
