@@ -176,7 +176,7 @@ def _check_lengths(scene: Scene) -> None:
 def _check_links(scene: Scene) -> None:
     lanes, areas = scene.road.lanes, scene.road.areas
     if not lanes:
-        raise InputError("road.lanes is empty")
+        raise InputError("road.lanes is empty, and a scene cannot be scored without a lane map")
     ids: dict[int, list[str]] = {kind: [] for kind in AreaKind}
     for area in areas:
         if area.kind not in ids:

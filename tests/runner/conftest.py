@@ -12,6 +12,8 @@ from odyssey_jax.sources.procedural import procedural_scene
 
 HERE = Path(__file__).parent
 
+collect_ignore = ["other_agents.py"]  # only a worker may import it
+
 
 @pytest.fixture(scope="session")
 def scenes():

@@ -91,8 +91,14 @@ def test_a_drive_that_leaves_the_graph_gets_an_edge_and_a_warning(line):
     assert row["RC"] > 0.9
 
 
-def test_a_log_without_lanes_gets_a_route_and_is_told_that_it_is_off_the_road():
-    scene = crossroads.scene(road=RoadMap(lanes=()))
+def test_a_log_without_lanes_is_refused():
+    with pytest.raises(InputError, match="without a lane map"):
+        crossroads.scene(road=RoadMap(lanes=()))
+
+
+def test_a_log_far_from_all_lanes_gets_a_route_and_is_told_that_it_is_off_the_road():
+    afar = Lane(id="afar", centerline=drive(path(LEFT_TURN)).xy[0] + [[500, 500], [550, 500]])
+    scene = crossroads.scene(road=RoadMap(lanes=(afar,)))
     assert scene.route.roadblocks == ()
     assert "lie in no lane" in scene.provenance["warnings"][-1]
 

@@ -101,7 +101,8 @@ def test_a_shifted_file_asks_for_its_graph_in_the_maps_own_frame(read, stated):
     content, shift, asked = scenario(), np.array([60.0, 1.75]), []
     for track in content["tracks"].values():
         track["state"]["position"][:, :2] += shift
-    content["map_features"] = {}
+    for feature in content["map_features"].values():
+        feature.update({key: feature[key] + shift for key in ("polyline", "polygon") if key in feature})
     if stated:
         content["metadata"]["old_origin_in_current_coordinate"] = shift
     unshifted = crossroads.scene()

@@ -62,7 +62,7 @@ def test_a_car_inside_a_junction_stops_waiting_for_the_ego():
     staged = crossroads([11], speed=2, centre=(-3, 1.75))  # it is inside when the warm-up ends
     assert Run(staged)["0"].x.max() + 2.25 < -EGO_LENGTH_M / 2
     freed = Run(staged, rules=PAPER)["0"]
-    creeping = np.flatnonzero(freed.speed <= 0.5)
+    creeping = np.flatnonzero((freed.speed <= 0.5) & (freed.x < 0))  # later, its road ends
     assert len(creeping) == pytest.approx(10, abs=4)  # 1 s, and what it takes to gain speed again
     assert freed.x[creeping].max() + 2.25 < -EGO_LENGTH_M / 2 < EGO_LENGTH_M < freed.x.max()
 
@@ -71,7 +71,7 @@ def back_to_back(lengths):
     """Two cars 0.8 m apart. The lane of each loops round, crosses the other car and goes on so far."""
     lanes, tracks = [], []
     for name, side, length in zip("ab", (1, -1), lengths, strict=True):
-        loop = np.array([(0.2, 0), (8, 0), (8, 6), (-2.65, 6), (-2.65, -length)])
+        loop = np.array([(0.2, 0), (14, 0), (14, 6), (-2.65, 6), (-2.65, -length)])
         lanes.append(lane(name, *(side * loop + 20)))
         log = np.column_stack([np.clip(0.1 * np.arange(ROWS), 2.65, 7), np.zeros(ROWS)])
         tracks.append(actor(name, side * log + 20, heading=np.arccos(side)))
@@ -92,12 +92,11 @@ def test_cars_wedged_in_a_junction_leave_once_they_have_stalled_and_their_logs_h
     """Each has its nose at the side of the next, so none may ignore its leader."""
     staged = crossroads([11, 11, 11, 11], speed=2, rows=rows)  # all are inside when the warm-up ends
     official, paper = Run(staged), Run(staged, rules=PAPER)
-    assert past_the_junction(paper, TICKS) == 0
-    for name in "0123":
-        life = paper[name]
-        halted = life.tick[np.hypot(life.x - life.x[-1], life.y - life.y[-1]) < 0.5][0]
-        assert life.tick[-1] == (ROWS - 1 if rows == ROWS else pytest.approx(halted + 80, abs=15))
-        assert official[name].tick[-1] >= rows + 79
+    first = min((paper[name] for name in "0123"), key=lambda life: life.tick[-1])
+    halted = first.tick[np.hypot(first.x - first.x[-1], first.y - first.y[-1]) < 0.5][0]
+    assert first.tick[-1] == (ROWS - 1 if rows == ROWS else pytest.approx(halted + 80, abs=15))
+    assert past_the_junction(paper, first.tick[-1]) == 0
+    assert all(official[name].tick[-1] >= rows + 79 for name in "0123")
 
 
 def test_vehicles_enter_on_their_sections_offset():

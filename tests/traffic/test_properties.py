@@ -14,7 +14,6 @@ from odyssey_jax.rules import DT, WARMUP_TICKS
 from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.sources.procedural import procedural_scene
 from odyssey_jax.world.sizes import capacity
-from planners.stand import Stand
 from tests.reference import run_episode
 from tests.reference.staging import lane, straight_plan
 from tests.traffic.stage import MAIN, QUICK, Run, car, scene, straight_log
@@ -95,7 +94,7 @@ def test_the_fleet_drives_like_the_plain_reference():
 def test_a_fleet_too_large_for_its_class_is_run_again_and_loses_nobody():
     # All cars belong to the second section, so only the episode can tell how many come at once.
     places = [(x, y) for x in range(92, 160, 13) for y in range(6, 42, 4)]
-    lanes = [lane(str(y), (0, y), (400, y)) for y in range(6, 42, 4)]
+    lanes = [lane(str(y), (60, y), (320, y)) for y in range(6, 42, 4)]
     lanes += [MAIN, *(lane(f"at {x}", (x, 0), (x + 10, 0), is_connector=True) for x in (50, 120))]
     tracks = [car(f"{x} {y}", x, y, speed=1) for x, y in places]
     crowded = scene(ego=straight_log(10), lanes=lanes, tracks=tracks)
@@ -113,7 +112,10 @@ def test_gradients_are_finite_and_reach_the_idm_parameters():
     @jax.jit(compiler_options=QUICK)
     @jax.value_and_grad
     def clearance(rules):
-        return jnp.mean(oj.rollout(Stand(), world, rules, traffic="r").clearance_m[:100])
+        def tick(state, _):
+            return oj.step(world, state, jnp.zeros((8, 3)), rules), state.tally.clearance_m
+
+        return jnp.mean(jax.lax.scan(tick, oj.reset(world, rules, traffic="r"), length=100)[1])
 
     rules = jax.tree.map(np.float32, oj.Rules.official())
     slopes = clearance(rules)[1]
