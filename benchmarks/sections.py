@@ -53,7 +53,7 @@ def counts(scenes: list[oj.Scene], rules: oj.Rules, share: float) -> np.ndarray:
     return np.array([np.asarray(actors_near(world, rules, share))[ticks] for world in worlds])
 
 
-def main(out: Path = Path("docs/sections.png")) -> None:
+def main(out: Path = Path("docs/images/sections.png")) -> None:
     """Print the mean absolute difference from the log on the bundled scenes, and plot the mean counts."""
     scenes, official = oj.load_scenes(), oj.Rules.official()
     playback = official.replace(sections=official.sections.replace(enabled=False))
@@ -68,8 +68,8 @@ def main(out: Path = Path("docs/sections.png")) -> None:
             print(f"{share} of the speed, {name}: {found.mean():.1f} near, {error:.1f} from the log's")
             panel.plot(seconds, found.mean(axis=0), label=f"{name} (off by {error:.1f})")
         panel.set(title=f"{share} of the logged speed", xlabel="place, as the log's time there [s]")
-        panel.legend(loc="lower left", fontsize="small")
-    panels[0].set(ylabel=f"actors within {NEAR_M:.0f} m", ylim=0)
+        panel.legend(loc="upper right", fontsize="small")
+    panels[0].set(ylabel=f"actors within {NEAR_M:.0f} m", ylim=(0, 1.4 * logged.mean(axis=0).max()))
     figure.savefig(out, dpi=90)
 
 

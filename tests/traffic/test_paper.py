@@ -7,6 +7,7 @@ import pytest
 import odyssey_jax as oj
 from odyssey_jax.episode.recorded import Recording, score_recording
 from odyssey_jax.geometry.boxes import separation
+from odyssey_jax.geometry.polyline import direction
 from odyssey_jax.rules import EGO_LENGTH_M, WARMUP_TICKS
 from tests.reference.staging import actor, lane
 from tests.traffic.stage import MAIN, ROWS, SIDE, TICKS, Run, car, crossroads, scene, straight_log
@@ -71,7 +72,8 @@ def back_to_back(lengths):
     """Two cars 0.8 m apart. The lane of each loops round, crosses the other car and goes on so far."""
     lanes, tracks = [], []
     for name, side, length in zip("ab", (1, -1), lengths, strict=True):
-        loop = np.array([(0.2, 0), (14, 0), (14, 6), (-2.65, 6), (-2.65, -length)])
+        legs = np.array([12, 2, 2, 2, 14, 2, length])[:, None] * direction(np.pi / 4 * np.arange(7))
+        loop = np.cumsum([(0.65, 0), *legs], axis=0)
         lanes.append(lane(name, *(side * loop + 20)))
         log = np.column_stack([np.clip(0.1 * np.arange(ROWS), 2.65, 7), np.zeros(ROWS)])
         tracks.append(actor(name, side * log + 20, heading=np.arccos(side)))
