@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from odyssey_jax.errors import InputError
     from odyssey_jax.metrics.score import Score, score
     from odyssey_jax.metrics.tally import penalties
+    from odyssey_jax.report.display import Episode, Results
     from odyssey_jax.rules import Rules
     from odyssey_jax.runner.host_planner import Batch, HostPlanner
-    from odyssey_jax.runner.results import Results
     from odyssey_jax.runner.sensor import Frame, Images, Sensor
     from odyssey_jax.scene.file import save_scene
     from odyssey_jax.scene.types import Scene
@@ -37,9 +37,9 @@ _EXPORTS = {
     "errors": ("InputError",),
     "metrics.score": ("Score", "score"),
     "metrics.tally": ("penalties",),
+    "report.display": ("Episode", "Results"),
     "rules": ("Rules",),
     "runner.host_planner": ("Batch", "HostPlanner"),
-    "runner.results": ("Results",),
     "runner.sensor": ("Frame", "Images", "Sensor"),
     "scene.file": ("save_scene",),
     "scene.types": ("Scene",),

@@ -8,19 +8,21 @@ from typing import Any
 
 from odyssey_jax.episode.tick import as_traffic
 from odyssey_jax.errors import InputError
+from odyssey_jax.report.archive import Archive
+from odyssey_jax.report.display import Episode, Results
 from odyssey_jax.rules import Rules, as_rules
 from odyssey_jax.runner.campaign import run_campaign
 from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.machine import Job
-from odyssey_jax.runner.results import Results
 from odyssey_jax.runner.roster import Source, roster
 from odyssey_jax.runner.sensor import Sensor
 from odyssey_jax.runner.store import Store
 from odyssey_jax.scene.file import load_scene, scene_files
-from odyssey_jax.scene.types import Scene
+from odyssey_jax.scene.types import DISPLAYS, Scene
 from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic
 
 BUNDLED = Path(__file__).parent / "bundled"
+DISPLAYS["html"] = lambda scene: Episode.from_log(scene)._repr_html_()
 
 Paths = str | os.PathLike | Iterable[str | os.PathLike]
 
@@ -79,9 +81,14 @@ def evaluate(
     if count > len(entries):
         raise InputError(f"{len(entries)} scenes cannot fill {count} shards")
     folder = None if out is None else Path(out)
-    return run_campaign(job, entries, out=folder, shard=(index, count), ray=ray, progress=progress)
+    tables = run_campaign(job, entries, out=folder, shard=(index, count), ray=ray, progress=progress)
+    return Results.shown(Archive(tables, folder and folder.absolute(), BUNDLED, entries, modes))
 
 
-def load_results(folder: str | os.PathLike) -> Results:
-    """The results in a folder that `evaluate` wrote, or is writing. Unfinished episodes are `missing`."""
-    return Store(Path(folder)).results()
+def load_results(folder: str | os.PathLike, *, scenes: Source | Iterable[Source] | None = None) -> Results:
+    """The results in a folder that `evaluate` wrote, or is writing. Unfinished episodes are `missing`.
+
+    `scenes` are for the player, if they no longer lie where they did.
+    """
+    store = Store(Path(folder))
+    return Results.shown(Archive(store.results(), store.folder, BUNDLED, roster(scenes or ())))

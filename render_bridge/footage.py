@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.progress import track
 
 from odyssey_jax.episode.cache import keep_compilations
-from odyssey_jax.errors import InputError, import_extra
+from odyssey_jax.errors import InputError
+from odyssey_jax.report.video import write_mp4
 from odyssey_jax.rules import DT, PRESETS, as_rules
-from odyssey_jax.runner.files import replacing
 from odyssey_jax.runner.frames import logged_frames, recorded_frames
 from odyssey_jax.runner.sensor import Frame
 from odyssey_jax.runner.store import Store
@@ -61,21 +61,15 @@ def write_images(sensor: SplatSensor, frames: Sequence[Frame], cameras: Cameras,
 
 def write_video(sensor: SplatSensor, frames: Sequence[Frame], cameras: Cameras, path: Path) -> None:
     """An MP4 file that plays in real time, with the cameras side by side."""
-    av, stride = import_extra("av", "render"), frames[1].tick - frames[0].tick if len(frames) > 1 else 1
+    stride = frames[1].tick - frames[0].tick if len(frames) > 1 else 1
     width, height = (
         len(cameras.names) * cameras.width // 2 * 2,
         cameras.height // 2 * 2,
     )  # H.264 needs even sizes
     if width > MAX_VIDEO_WIDTH:
         raise InputError(f"the video would be {width} pixels wide, and the limit is {MAX_VIDEO_WIDTH}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file, av.open(file, "w", format="mp4") as video:
-        stream = video.add_stream("h264", Fraction(round(1 / DT), stride), width=width, height=height)
-        for _, images in _rendered(sensor, frames, cameras):
-            video.mux(
-                stream.encode(av.VideoFrame.from_ndarray(np.hstack(list(images))[:height, :width].copy()))
-            )
-        video.mux(stream.encode())
+    rows = (np.hstack(list(images))[:height, :width] for _, images in _rendered(sensor, frames, cameras))
+    write_mp4(rows, path, rate=Fraction(round(1 / DT), stride), width=width, height=height, extra="render")
 
 
 def seconds_per_image(sensor: SplatSensor, frames: Sequence[Frame], cameras: Cameras) -> float:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
+from odyssey_jax.cli.report import add_report
 from odyssey_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def run(
         traffic: Traffic modes, separated by commas.
         rules: The preset of rules.
         tag: Keep only the scenes with this tag. It may be repeated.
-        out: A folder for the results. Running the same command again resumes.
+        out: A folder for the results and their report. Running the same command again resumes.
         seed: For the planner's random keys.
         width: How many episodes step together. The default suits the device.
         shard: Drive only the Ith of N parts of the scenes, counting from 1. `odyssey merge` joins them.
@@ -80,7 +81,10 @@ def run(
         ray=ray,
         sensor=default_sensor(**rendering) if rendering else None,
     )
-    return conclude(results)
+    code = conclude(results)
+    if out is not None:
+        add_report(results, out)
+    return code
 
 
 def conclude(results: "Results") -> int:

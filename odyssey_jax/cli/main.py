@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from odyssey_jax.cli import eval, generate, import_, inspect, merge, rescore
+from odyssey_jax.cli import eval, generate, import_, inspect, merge, report, rescore
 from odyssey_jax.errors import InputError
 
 ENTRY_POINTS = "odyssey_jax.commands"
@@ -20,6 +20,7 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "generate": generate.run,
     "inspect": inspect.run,
     "merge": merge.run,
+    "report": report.run,
     "rescore": rescore.run,
 }
 

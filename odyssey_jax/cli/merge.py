@@ -5,6 +5,7 @@ from pathlib import Path
 import tyro
 
 from odyssey_jax.cli.eval import conclude
+from odyssey_jax.cli.report import add_report
 
 
 def run(shards: tyro.conf.Positional[tuple[Path, ...]], *, out: Path) -> int:
@@ -14,6 +15,9 @@ def run(shards: tyro.conf.Positional[tuple[Path, ...]], *, out: Path) -> int:
         shards: The results folder of each shard.
         out: A folder for the whole run. The shards are left as they are.
     """
+    from odyssey_jax.api import load_results
     from odyssey_jax.runner.merge import merge
 
-    return conclude(merge(shards, out))
+    code = conclude(merge(shards, out))
+    add_report(load_results(out), out)
+    return code

@@ -1,1 +1,1 @@
-"""Tables and pictures of scenes and results."""
+"""Pages, pictures and videos of scenes and results."""

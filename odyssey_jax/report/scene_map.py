@@ -14,20 +14,19 @@ from matplotlib.lines import Line2D
 from shapely.plotting import patch_from_polygon
 
 from odyssey_jax.report.outline import Outline
+from odyssey_jax.report.style import CROSSWALK, ROAD, ROUTE_LANE, SECTION_COLOURS, STOP_LINE, WALKWAY
 from odyssey_jax.scene.types import ActorKind, AreaKind, Scene
 
 MARGIN_M = 45.0
 STOP_LINE_M = 9.0  # drawn to each side
 PANEL_INCHES = 6.0
-ROAD, ROUTE_LANE = "#dcdcdc", "#bcd3e8"
 AREA_COLOURS = {
-    AreaKind.WALKWAY: "#f3f0e6",
+    AreaKind.WALKWAY: WALKWAY,
     **dict.fromkeys((AreaKind.DRIVABLE, AreaKind.CARPARK, AreaKind.INTERSECTION), ROAD),
 }
-SECTION_COLOURS = "#0b559f", "#e6800f"
 _LINE: dict[str, dict[str, Any]] = {
     "SD route": {"color": "black", "linewidth": 0.9, "linestyle": "--"},
-    "stop line that counts": {"color": "#8e1ca8", "linewidth": 2.2},
+    "stop line that counts": {"color": STOP_LINE, "linewidth": 2.2},
 }
 _DOT: dict[str, dict[str, Any]] = {
     "scored signal": {"color": "#d61f1f", "marker": "o", "markersize": 6},
@@ -90,7 +89,7 @@ def _draw_roads(axes: Axes, scene: Scene) -> None:
         fill([area.polygon for area in scene.road.areas if area.kind == kind], colour)
     fill([lane.polygon for lane in lanes], ROAD)
     fill([lane.polygon for lane in lanes if lane.roadblock in scene.route.roadblocks], ROUTE_LANE)
-    fill([area.polygon for area in scene.road.areas if area.kind == AreaKind.CROSSWALK], "#f5e9b8")
+    fill([area.polygon for area in scene.road.areas if area.kind == AreaKind.CROSSWALK], CROSSWALK)
     edges = [shapely.get_coordinates(lane.polygon) for lane in lanes if not lane.is_connector]
     axes.add_collection(LineCollection(edges, colors="white", linewidths=0.3, zorder=1))
 

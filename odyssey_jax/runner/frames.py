@@ -1,7 +1,8 @@
 """The Frames that a Sensor draws: from a running episode, from a recorded one, or from the log."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from odyssey_jax.episode.prepare import padded, tables_of
 from odyssey_jax.episode.tables.frame import origin, rear_axle
 from odyssey_jax.episode.tick import advance_traffic, as_traffic, reset
-from odyssey_jax.loops import take
+from odyssey_jax.loops import KEEP_BARRIERS, take
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.records import Drive
 from odyssey_jax.runner.sensor import Frame
@@ -23,6 +24,8 @@ from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.sizes import SIZE_CLASSES
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import World
+
+T = TypeVar("T")
 
 
 class Snapshot(NamedTuple):
@@ -79,26 +82,45 @@ def logged_frames(scene: Scene, opened: Any) -> Iterator[Frame]:
 def recorded_frames(
     scene: Scene, opened: Any, drive: Drive, rules: Rules, traffic: str | Traffic
 ) -> list[Frame]:
-    """An episode again. Results keep only the ego, so the traffic is driven once more around it."""
-    tables = tables_of(scene, rules)
-    for size in SIZE_CLASSES[SIZE_CLASSES.index(tables.size) :]:
-        world = padded(tables, size)
-        states = np.pad(drive.states, [(0, 2 * world.capacity("rows") - len(drive.states)), (0, 0)], "edge")
-        snapshots, overflow = jax.device_get(_replay(world, rules, as_traffic(traffic), states))
-        if not overflow[: len(drive.states)].any():
-            break
+    """The Frames of a finished episode."""
+    snapshots = redriven(tables_of(scene, rules), drive, rules, as_traffic(traffic), Snapshot.of)
     return [take(snapshots, tick).frame(scene, opened) for tick in range(len(drive.states))]
 
 
-@jax.jit
-def _replay(
-    world: World, rules: Rules, traffic: Traffic, states: Float[Array, "ticks 8"]
-) -> tuple[Snapshot, Bool[Array, " ticks"]]:
-    def tick(state: State, row: Float[Array, "8"]) -> tuple[State, tuple[Snapshot, Bool[Array, ""]]]:
-        ego = Ego.at(row[:3], speed=row[3], accel=row[4], steer=row[5], yaw_rate=row[6])
-        return advance_traffic(world, state, ego, rules)[0], (
-            Snapshot.of(world, state),
-            state.actors.overflow,
+def redriven(
+    tables: World, drive: Drive, rules: Rules, traffic: Traffic, look: Callable[[World, State], T]
+) -> T:
+    """What `look` sees on each tick. Results keep only the ego, so the traffic is driven again around it."""
+    ticks = len(drive.states)
+    for size in SIZE_CLASSES[SIZE_CLASSES.index(tables.size) :]:
+        world = padded(tables, size)
+        states = np.pad(drive.states, [(0, 2 * world.capacity("rows") - ticks), (0, 0)], "edge")
+        seen, overflow = take(
+            jax.device_get(_replay(world, rules, traffic, states, ticks, look)), slice(ticks)
         )
+        if not overflow.any():
+            break
+    return seen
 
-    return lax.scan(tick, reset(world, rules, traffic=traffic, inputs=()), jnp.roll(states, -1, axis=0))[1]
+
+@functools.partial(jax.jit, static_argnames="look", compiler_options=KEEP_BARRIERS)
+def _replay(
+    world: World,
+    rules: Rules,
+    traffic: Traffic,
+    states: Float[Array, "ticks 8"],
+    ticks: int,
+    look: Callable[[World, State], T],
+) -> tuple[T, Bool[Array, " ticks"]]:
+    def view(state: State) -> tuple[T, Bool[Array, ""]]:
+        return look(world, state), state.actors.overflow
+
+    def tick(index: Int[Array, ""], carry: tuple[State, Any]) -> tuple[State, Any]:
+        (state, seen), row = carry, states[index + 1]
+        ego = Ego.at(row[:3], speed=row[3], accel=row[4], steer=row[5], yaw_rate=row[6])
+        seen = jax.tree.map(lambda column, now: column.at[index].set(now), seen, view(state))
+        return advance_traffic(world, state, ego, rules)[0], seen
+
+    first = reset(world, rules, traffic=traffic, inputs=())
+    blank = jax.tree.map(lambda now: jnp.zeros((len(states), *now.shape), now.dtype), view(first))
+    return lax.fori_loop(0, ticks, tick, (first, blank))[1]

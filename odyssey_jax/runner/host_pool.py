@@ -20,7 +20,7 @@ from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.host_planner import Batch, HostPlanner, Truth
 from odyssey_jax.runner.pool import Pool, Rows
-from odyssey_jax.runner.records import Failure
+from odyssey_jax.runner.records import Failure, sketch
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sim import sections
 from odyssey_jax.sim.observation import observe, without_cameras
@@ -203,7 +203,8 @@ def _tick(stand_in: _StandIn, rules: Rules, worlds: World, rows: Rows, plans: Ar
         for state in before, after:  # no tick comes before the first, and none after the last
             write = functools.partial(lax.dynamic_update_index_in_dim, index=state.tick, axis=0)
             frames = jax.tree.map(write, frames, frame_of(state))
-        return row._replace(loop=row.loop._replace(state=after), frames=frames)
+        plans = lax.dynamic_update_index_in_dim(row.plans, sketch(plan), before.tick, 0)
+        return row._replace(loop=row.loop._replace(state=after), frames=frames, plans=plans)
 
     rows = jax.vmap(one)(worlds, rows, plans)
     return rows, _look(stand_in, rules, worlds, rows)

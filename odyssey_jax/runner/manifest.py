@@ -26,12 +26,20 @@ class Listed(NamedTuple):
     hash: str | None  # None while its file cannot be read
     benchmark_scene: int | None
     file: str | None  # where it was; nothing depends on its still being there
+    tags: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, entry: Entry) -> "Listed":
         """What is written down of an entry."""
         file = str(entry.source) if isinstance(entry.source, Path) else None
-        return cls(entry.name, entry.hash, entry.benchmark_scene, file)
+        return cls(entry.name, entry.hash, entry.benchmark_scene, file, entry.tags)
+
+    @classmethod
+    def read(cls, data: dict[str, Any]) -> "Listed":
+        """From its JSON, which need not have tags."""
+        return cls(
+            data["name"], data["hash"], data["benchmark_scene"], data["file"], tuple(data.get("tags", ()))
+        )
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,7 @@ class Manifest:
         try:
             data = json.loads(path.read_bytes())
             if data["format_version"] <= FORMAT_VERSION:
-                scenes = tuple(Listed(*(scene[name] for name in Listed._fields)) for scene in data["scenes"])
+                scenes = tuple(map(Listed.read, data["scenes"]))
                 manifest = cls(data["agent"], data["configuration"], scenes, tuple(data["shard"]))
                 manifest.labels(manifest.episodes[0][1])  # it has all that the tables need
                 return manifest

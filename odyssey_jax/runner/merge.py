@@ -1,13 +1,14 @@
 """Join the shards of one run."""
 
 import dataclasses
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.runner.manifest import Manifest, some
 from odyssey_jax.runner.results import Results
-from odyssey_jax.runner.store import Store, writing
+from odyssey_jax.runner.store import CLIPS, Store, writing
 
 
 def merge(folders: Sequence[Path], out: Path) -> Results:
@@ -20,7 +21,10 @@ def merge(folders: Sequence[Path], out: Path) -> Results:
                 kept = store.records.get(key)
                 if not (kept and kept.settled) and (record := shard.read(key)):
                     store.add(record)
-        return store.write_tables()
+        results = store.write_tables()
+        for clips in filter(Path.is_dir, (shard.folder / CLIPS for shard in shards)):
+            shutil.copytree(clips, out / CLIPS, dirs_exist_ok=True)
+        return results
 
 
 def _whole(shards: Sequence[Store]) -> Manifest:

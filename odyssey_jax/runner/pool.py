@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from odyssey_jax.episode.rollout import CHUNK_TICKS, Loop, begin, drive, frame_of, trace_of, trace_ticks
 from odyssey_jax.loops import KEEP_BARRIERS, take
 from odyssey_jax.metrics.score import SCORED_TABLES, Score, score
 from odyssey_jax.rules import Rules
+from odyssey_jax.runner.records import SKETCH_POSES, sketch
 from odyssey_jax.sim.replay import Replay
 from odyssey_jax.world.interfaces import Planner, Traffic
 from odyssey_jax.world.lanes import LANE_MAP_INPUTS
@@ -32,6 +33,7 @@ class Rows(NamedTuple):
     loop: Loop
     frames: Frames
     recorded: Int[Array, " width"]  # how many frames each row has
+    plans: Float[Array, "width ticks 8 3"]  # a `sketch` of each
 
 
 class Pool(Generic[Ticket]):
@@ -104,7 +106,8 @@ def _idle(world: World, loop: Loop, width: int) -> tuple[World, Rows]:
     loop = loop._replace(state=loop.state.replace(end=jnp.int32(End.TIME_LIMIT)))
     # Rows that wait to be scored write to one more chunk, past the end of their Trace.
     frames = repeated(frame_of(loop.state), trace_ticks(world) + CHUNK_TICKS)
-    return repeated((world, Rows(loop, frames, jnp.int32(0))), width)
+    plans = jnp.zeros((len(frames.ego), SKETCH_POSES, 3))
+    return repeated((world, Rows(loop, frames, jnp.int32(0), plans)), width)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -115,17 +118,18 @@ def _put(device: tuple[World, Rows], row: int, world: World, loop: Loop) -> tupl
         (worlds, rows.loop, rows.recorded),
         (world, loop, jnp.int32(0)),
     )
-    return worlds, Rows(loops, rows.frames, recorded)
+    return worlds, rows._replace(loop=loops, recorded=recorded)
 
 
 @functools.partial(jax.jit, donate_argnums=3, compiler_options=KEEP_BARRIERS)
 def _drive(planner: Planner, rules: Rules, worlds: World, rows: Rows) -> tuple[Rows, Bool[Array, " width"]]:
     def one(world: World, row: Rows) -> tuple[Rows, Bool[Array, ""]]:
-        loop, (chunk, _) = drive(planner, world, rules, row.loop)
+        loop, (chunk, plans) = drive(planner, world, rules, row.loop)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=row.recorded, axis=0)
         recorded = jnp.minimum(row.recorded + CHUNK_TICKS, trace_ticks(world))
         finished = loop.state.done & (loop.state.tick < recorded)
-        return Rows(loop, jax.tree.map(write, row.frames, chunk), recorded), finished
+        frames, plans = jax.tree.map(write, (row.frames, row.plans), (chunk, sketch(plans)))
+        return Rows(loop, frames, recorded, plans), finished
 
     return jax.vmap(one)(worlds, rows)
 
@@ -134,14 +138,14 @@ def _drive(planner: Planner, rules: Rules, worlds: World, rows: Rows) -> tuple[R
 def _episodes(worlds: World, rows: Rows, group: Int[Array, " group"]) -> tuple[World, Trace]:
     """Some rows, without the tables that scoring does not read, or an earlier episode's ego."""
 
-    def trace(state: State, frames: Frames) -> Trace:
+    def trace(state: State, frames: Frames, plans: Array) -> Trace:
         ticks = trace_ticks(worlds)
         ego = frames.ego[jnp.minimum(jnp.arange(ticks), state.tick)]
-        return trace_of(state, take(frames, slice(ticks)).replace(ego=ego))
+        return trace_of(state, take(frames, slice(ticks)).replace(ego=ego), plans[:ticks])
 
     unread = dict.fromkeys(vars(worlds).keys() - {*SCORED_TABLES, "size", "prepared_with"})
     return take(worlds.replace(**unread), group), jax.vmap(trace)(
-        *take((rows.loop.state, rows.frames), group)
+        *take((rows.loop.state, rows.frames, rows.plans), group)
     )
 
 

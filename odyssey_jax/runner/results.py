@@ -13,6 +13,7 @@ import pandas as pd
 from odyssey_jax.errors import InputError
 from odyssey_jax.runner import events, records
 from odyssey_jax.runner.files import replacing
+from odyssey_jax.runner.manifest import Manifest
 from odyssey_jax.runner.records import STATUSES, Drive, Key, Record
 
 _COUNTS = ("steps", *(name for name in records.METRICS if name.endswith("_count") or name.startswith("plc_")))
@@ -28,6 +29,7 @@ class Results:
     summary: pd.DataFrame
     events: pd.DataFrame
     _drive_of: Callable[[Key], Drive | None]
+    _manifest: Manifest | None = None
 
     @classmethod
     def of(

@@ -20,8 +20,8 @@ from odyssey_jax.runner.records import Drive, Failure, Key, Record
 from odyssey_jax.runner.results import Results, write_csv
 from odyssey_jax.scene.file import SUFFIX, file_name
 
-MANIFEST = "manifest.json"
-_OURS = ("episodes", "official", "runs.csv", "summary.csv", "events.csv", "tracebacks.txt")
+MANIFEST, REPORT, CLIPS = "manifest.json", "report.html", "clips"
+_OURS = ("episodes", "official", "runs.csv", "summary.csv", "events.csv", "tracebacks.txt", REPORT)
 # A damaged header may also claim encryption, a later zip version or another compression.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, OSError)
 
@@ -44,8 +44,8 @@ class Store:
         with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(io.BytesIO(content)) as archive:
             data, drive = json.loads(archive.read("episode.json")), None
             if data["origin"] is not None:
-                states = np.load(io.BytesIO(archive.read("drive.npy")), allow_pickle=False)
-                drive = Drive(states, np.array(data["origin"]))
+                plans = _array(archive, "plans.npy") if data.get("plans") else None
+                drive = Drive(_array(archive, "drive.npy"), np.array(data["origin"]), plans)
             record = Record(data["row"], data["events"], drive, data["traceback"])
             return record if record.key == key else None
         return None
@@ -54,14 +54,18 @@ class Store:
         """Write an episode, in the place of any earlier attempt at it."""
         origin = record.drive.origin.tolist() if record.drive else None
         data = {"row": record.row, "events": record.events, "traceback": record.traceback, "origin": origin}
+        plans = record.drive.plans if record.drive else None
         with (
             replacing(self._path(record.key)) as file,
             zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
         ):
-            archive.writestr("episode.json", json.dumps(data))
+            archive.writestr("episode.json", json.dumps(data | {"plans": plans is not None}))
             if record.drive:
                 with archive.open("drive.npy", "w") as member:
                     np.save(member, record.drive.states, allow_pickle=False)
+            if plans is not None:
+                with archive.open("plans.npy", "w") as member:
+                    np.save(member, plans, allow_pickle=False)
         self.records[record.key] = _light(record)
 
     def results(self) -> Results:
@@ -123,8 +127,8 @@ def writing(folder: Path, manifest: Manifest) -> Iterator[Store]:
         ) from None
     with lock:
         manifest = _continued(folder, manifest)
-        for draft in [*folder.glob(DRAFTS), *folder.glob(f"episodes/{DRAFTS}")]:
-            draft.unlink()
+        for draft in [found for part in (".", "episodes", CLIPS) for found in (folder / part).glob(DRAFTS)]:
+            draft.unlink(missing_ok=True)  # a report is written without the lock
         with replacing(folder / MANIFEST) as file:
             file.write(manifest.to_json())
         (folder / "episodes").mkdir(exist_ok=True)
@@ -138,7 +142,7 @@ def tabulate(
     absent = Failure("missing", "the episode has not finished; run the same command again")
     episodes = (found.get(key) or records.failed(*key, absent) for key in manifest.episodes)
     labels = {react: manifest.labels(react) for react in manifest.configuration["traffic"]}
-    return Results.of(episodes, labels, drive_of)
+    return dataclasses.replace(Results.of(episodes, labels, drive_of), _manifest=manifest)
 
 
 def _continued(folder: Path, manifest: Manifest) -> Manifest:
@@ -156,6 +160,10 @@ def _continued(folder: Path, manifest: Manifest) -> Manifest:
             f"{folder} holds another run, of {earlier.agent}, so choose another folder. It has\n  {listed}"
         )
     return manifest.completed_by(earlier)
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    return np.load(io.BytesIO(archive.read(name)), allow_pickle=False)
 
 
 def _light(record: Record) -> Record:

@@ -5,7 +5,7 @@ Headings are radians, counter-clockwise from +x. Rows are 0.1 s apart.
 """
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -180,3 +180,10 @@ class Scene:
 
     def __repr__(self) -> str:
         return f"Scene({self.name!r}, {self.rows / 10:g} s, {len(self.tracks)} tracks)"
+
+    def _repr_html_(self) -> str | None:
+        return DISPLAYS["html"](self) if DISPLAYS else None
+
+
+# How a notebook shows a Scene. Drawing belongs to a higher layer, so `api` fills this in.
+DISPLAYS: dict[str, Callable[[Scene], str]] = {}

@@ -125,7 +125,7 @@ class Trace(struct.PyTreeNode):
     """An episode from tick 0 to tick `steps`. Later entries are padding."""
 
     frames: Frames
-    plans: Float[Array, "ticks poses 3"] | None  # only `rollout` keeps them
+    plans: Float[Array, "ticks poses 3"] | None  # a pool keeps only a sketch of each
     steps: Int[Array, ""]
     end: Int[Array, ""]  # `End`
     opened: Int[Array, " sections"]

@@ -1,0 +1,127 @@
+"""Where the clips of a run come from: its folder, or its scenes, or else its drives alone."""
+
+import contextlib
+import gzip
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from odyssey_jax.episode.cache import keep_compilations
+from odyssey_jax.episode.tick import TRAFFIC, as_traffic
+from odyssey_jax.errors import InputError
+from odyssey_jax.report.clip import FORMAT
+from odyssey_jax.report.filming import ego_clip, episode_clip
+from odyssey_jax.rules import Rules
+from odyssey_jax.runner.files import replacing
+from odyssey_jax.runner.manifest import Listed, Manifest
+from odyssey_jax.runner.records import Drive, Key
+from odyssey_jax.runner.results import Results
+from odyssey_jax.runner.roster import Entry, roster
+from odyssey_jax.runner.store import CLIPS
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.world.interfaces import Traffic
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A run, and what is known of its scenes. A clip that is made is kept in the run's folder."""
+
+    results: Results
+    folder: Path | None
+    bundled: Path
+    scenes: Sequence[Entry] = ()  # tried before the files that the manifest names
+    traffic: Mapping[str, Traffic] = field(default_factory=dict)  # a user's own cannot be stored
+
+    @property
+    def manifest(self) -> Manifest:
+        """What the run was."""
+        assert self.results._manifest is not None
+        return self.results._manifest
+
+    @cached_property
+    def listed(self) -> dict[str, Listed]:
+        """The run's scenes by name."""
+        return {scene.name: scene for scene in self.manifest.expected}
+
+    def can_show(self, key: Key) -> bool:
+        """Whether an episode's clip is likely to have its scene. This is quick."""
+        return self._file(key) in self._kept or bool(self._entries(key[0]))
+
+    def clip(self, key: Key) -> bytes | None:
+        """The packed clip of an episode, if it has a drive."""
+        if (drive := self.results._drive_of(key)) is None:
+            return None
+        file, stamp = self._file(key), self._stamp(key, drive)
+        with contextlib.suppress(OSError, EOFError, zlib.error):
+            if file and (kept := file.read_bytes()).startswith(stamp) and gzip.decompress(kept[len(stamp) :]):
+                return kept[len(stamp) :]
+        traffic = self.traffic.get(key[1], as_traffic(key[1]) if key[1] in TRAFFIC else None)
+        keep_compilations()
+        try:
+            packed = episode_clip(self._scene(key[0]), drive, rules_of(self.manifest), traffic).pack()
+        except InputError as error:
+            return ego_clip(drive, f"Only the ego is shown: {error}.").pack()
+        if file and traffic is not None:
+            with contextlib.suppress(OSError):  # the folder may be another's, or full
+                file.parent.mkdir(exist_ok=True)
+                with replacing(file) as stream:
+                    stream.write(stamp + packed)
+        return packed
+
+    def _scene(self, name: str) -> Scene:
+        for entry in self._entries(name):
+            with contextlib.suppress(InputError):
+                return entry.load()
+        raise InputError("the scene is gone or has changed; `odyssey report --scenes` says where it is now")
+
+    def _entries(self, name: str) -> list[Entry]:
+        _, digest, _, file, _ = self.listed[name]
+        found = [self._known[digest]] if digest in self._known else []
+        return found + ([Entry(name, Path(file), digest)] if file and Path(file).is_file() else [])
+
+    @cached_property
+    def _known(self) -> dict[str | None, Entry]:
+        return {entry.hash: entry for entry in (*roster(self.bundled), *self.scenes) if entry.hash}
+
+    @cached_property
+    def _kept(self) -> set[Path]:
+        return set((self.folder / CLIPS).glob("*.clip")) if self.folder else set()
+
+    def _file(self, key: Key) -> Path | None:
+        name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
+        return self.folder / CLIPS / f"{name}.clip" if self.folder else None
+
+    def _stamp(self, key: Key, drive: Drive) -> bytes:
+        """Begins a kept clip, and no longer matches once the episode has been driven otherwise."""
+        about = json.dumps([FORMAT, self.listed[key[0]].hash, self.manifest.configuration], sort_keys=True)
+        return hashlib.sha256(about.encode() + drive.states.tobytes()).digest()
+
+
+def clips_of(episodes: Sequence[tuple[Archive, Key]]) -> Iterator[bytes | None]:
+    """Each episode's clip, in order. Each kind of traffic has a thread, so that none is compiled twice."""
+    threads = {react: ThreadPoolExecutor(1) for react in {react for _, (_, react) in episodes}}
+    try:
+        for made in [threads[key[1]].submit(archive.clip, key) for archive, key in episodes]:
+            yield made.result()
+    finally:
+        for thread in threads.values():
+            thread.shutdown(wait=False, cancel_futures=True)
+
+
+def rules_of(manifest: Manifest) -> Rules:
+    """The rules that a manifest spells out. Its only strings stand for floats that JSON lacks."""
+    rules, stored = Rules.official(), manifest.configuration["rules"]["values"]
+    try:
+        for group, values in stored.items():
+            values = {
+                name: float(value) if isinstance(value, str) else value for name, value in values.items()
+            }
+            rules = rules.replace(**{group: getattr(rules, group).replace(**values)})
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"this version does not know the run's rules ({error})") from error
+    return rules

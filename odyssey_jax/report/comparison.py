@@ -1,0 +1,52 @@
+"""Two runs on the same scenes: paired differences, and how far the choice of scenes could move them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from odyssey_jax.runner.records import SETTLED
+
+METRICS = ("RouteDS", "RC", "P_SD", "P_col", "P_off", "P_TL", "P_PLC")
+RESAMPLES = 10_000
+MIN_PAIRS = 5  # with fewer, a bootstrap says nothing
+_DRAWS_AT_ONCE = 2**22
+_COLUMNS = "react", "metric", "pairs", "better", "worse", "difference", "low", "high"
+
+
+def paired(base: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    """`other` less `base`, for each episode that is settled in both. Both tables have the scenes' `hash`."""
+    one, two = (
+        runs[runs["status"].isin(SETTLED)].set_index(["scene", "hash", "react"])[list(METRICS)]
+        for runs in (base, other)
+    )
+    shared = one.index[one.index.isin(two.index)]
+    return two.loc[shared] - one.loc[shared]
+
+
+def differences(pairs: pd.DataFrame) -> pd.DataFrame:
+    """For each traffic mode and metric, the mean of `paired` and its 95% interval."""
+    rows = []
+    for react, episodes in pairs.groupby("react", sort=False):
+        for metric in METRICS:
+            if len(values := episodes[metric].dropna().sort_index().to_numpy()):
+                counts = len(values), np.sum(values > 0), np.sum(values < 0)
+                rows.append((react, metric, *counts, values.mean(), *interval(values)))
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def interval(values: Float[np.ndarray, " pairs"]) -> Sequence[float]:
+    """The 95% percentile bootstrap interval of the mean. Its seed is fixed, so that a report repeats."""
+    from scipy.stats import bootstrap  # slow to import, and only comparisons need it
+
+    if len(values) < MIN_PAIRS:
+        return np.nan, np.nan
+    return bootstrap(
+        (values,),
+        np.mean,
+        n_resamples=RESAMPLES,
+        batch=max(_DRAWS_AT_ONCE // len(values), 1),
+        method="percentile",
+        random_state=np.random.default_rng(0),
+    ).confidence_interval

@@ -1,0 +1,133 @@
+"""Results and episodes that show themselves: in a notebook, as a page, as a picture and as a video."""
+
+import io
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.report import document, page, tables
+from odyssey_jax.report.archive import Archive
+from odyssey_jax.report.clip import Clip
+from odyssey_jax.report.filming import log_clip
+from odyssey_jax.rules import DT
+from odyssey_jax.runner import results
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.scene.validation import validate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from odyssey_jax.report.pictures import BirdsEye
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episode:
+    """One drive from above. A notebook shows it in a player."""
+
+    _clip: bytes
+    _facts: dict[str, Any]  # what the player takes
+
+    @classmethod
+    def from_log(cls, scene: Scene) -> "Episode":
+        """A scene's recorded drive."""
+        if not isinstance(scene, Scene):
+            raise InputError(f"expected a Scene, as load_scenes gives, not {type(scene).__name__}")
+        validate(scene)
+        about = " · ".join(["the log", *scene.tags])
+        return cls(
+            log_clip(scene).pack(), {"scene": scene.name, "react": "log", "about": about, "events": []}
+        )
+
+    def save(self, path: str | os.PathLike, *, time_s: float | None = None) -> None:
+        """Write a `.png`, an `.mp4` or an `.html` file.
+
+        A picture shows the ego's surroundings at `time_s`, or without it the whole drive. A video and a
+        page begin at `time_s`.
+        """
+        document.check_suffix(path := Path(path), (".png", ".mp4", ".html"))
+        last = len(Clip.unpack(self._clip).tables["ego"]) - 1
+        if time_s is not None and not 0 <= time_s / DT < last + 0.5:
+            raise InputError(f"this episode lasts from 0 to {last * DT:.1f} s, so it has no {time_s} s")
+        tick, suffix = None if time_s is None else round(time_s / DT), path.suffix.lower()
+        if suffix == ".mp4":
+            self._view().write_video(path, tick or 0)
+        else:
+            document.write_file(path, self._picture(tick) if suffix == ".png" else self._page(tick or 0))
+
+    def _view(self) -> "BirdsEye":
+        from odyssey_jax.report.pictures import BirdsEye  # Matplotlib is slow to import
+
+        title = f"{self._facts['scene']} · {self._facts['about']}"
+        return BirdsEye(Clip.unpack(self._clip), self._facts["events"], title)
+
+    def _picture(self, tick: int | None) -> bytes:
+        from matplotlib.image import imsave
+
+        view, stream = self._view(), io.BytesIO()
+        imsave(stream, view.overview() if tick is None else view.image(tick), format="png")
+        return stream.getvalue()
+
+    def _page(self, tick: int) -> str:
+        data = {"episodes": [self._facts | {"clip": 0}], "tick": tick}
+        return page.page(
+            self._facts["scene"], f'<main class="alone">{page.player()}</main>', data, [self._clip]
+        )
+
+    def _repr_html_(self) -> str:
+        return page.framed(self._page(0))
+
+    def __repr__(self) -> str:
+        return f"Episode({self._facts['scene']!r}, {self._facts['about']})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Results(results.Results):
+    """Tables with a row for each episode (`runs`), traffic mode (`summary`) and penalty (`events`)."""
+
+    _archive: Archive = field(kw_only=True)
+
+    @classmethod
+    def shown(cls, archive: Archive) -> "Results":
+        """The results of an archive."""
+        return cls(**vars(archive.results), _archive=archive)
+
+    def report(
+        self,
+        path: str | os.PathLike,
+        *,
+        others: "Results | Iterable[Results]" = (),
+        players: int | None = None,
+    ) -> None:
+        """Write one HTML file that works offline.
+
+        Args:
+            path: Its name, which ends in `.html`.
+            others: Results to compare with these, which are the baseline.
+            players: How many episodes can be played: the worst, or those that differ most.
+        """
+        runs = [self, *(others if isinstance(others, Iterable) else [others])]
+        if strangers := [type(run).__name__ for run in runs if not isinstance(run, Results)]:
+            raise InputError(f"others are Results, as evaluate and load_results give, not {strangers[0]}")
+        document.write_report([run._archive for run in runs], Path(path), players)
+
+    def episode(self, scene: str, react: str = "nr") -> Episode:
+        """One episode, to play in a notebook or to save."""
+        runs, events = (t[(t["scene"] == scene) & (t["react"] == react)] for t in (self.runs, self.events))
+        if runs.empty or (clip := self._archive.clip((scene, react))) is None:
+            raise InputError(f"these results have no drive of the scene {scene!r} in the traffic {react!r}")
+        facts = {"scene": scene, "react": react, "events": document.events_of(events)[scene, react]}
+        return Episode(clip, facts | document.describe(document.json_rows(runs)[0]))
+
+    def plot(self) -> "Figure":
+        """A Matplotlib figure of the episodes' scores, and of the points that each penalty took."""
+        from odyssey_jax.report.pictures import chart
+
+        return chart(self.runs, self.events, self._archive.manifest.agent)
+
+    def _repr_html_(self) -> str:
+        agent = self._archive.manifest.agent
+        about = tables.text(document.about(agent, self._archive, named=True), "p")
+        return about + tables.sheet({agent: self.summary})

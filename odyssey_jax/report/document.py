@@ -1,0 +1,273 @@
+"""The report of one run, or of several side by side."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.report import breakdown, comparison, page, tables
+from odyssey_jax.report.archive import Archive, clips_of
+from odyssey_jax.report.tables import card, text
+from odyssey_jax.runner.files import replacing
+from odyssey_jax.runner.records import Key
+
+SMALL_RUN, PLAYERS = 32, 16  # by default, all episodes of a small run can be played, and so many of another
+MAX_CLIP_BYTES = 300 * 2**20  # a browser opens no page that is much larger
+MAX_ROWS = 10_000
+
+_KEY = ["scene", "react"]
+_NUMBERS = {
+    "RouteDS": 1,
+    "change": 1,
+    "RC": 2,
+    "P_SD": 0,
+    **dict.fromkeys(tables.FACTORS, 2),
+    "Eff": 0,
+    "Comf": 0,
+}
+_LABELS = {"react": "traffic", "change": "\N{GREEK CAPITAL LETTER DELTA}"}
+_EVENT = ["rule", "tick", "other", "detail", "margin", "unit", "factor"]
+_EPISODES = """<section id="episodes" class="card"><header><h2>Episodes</h2><div>
+<span id="count" class="quiet"></span><button id="chosen" hidden></button>
+<input id="search" type="search" placeholder="Scene, tag or penalty" aria-label="Filter"></div></header>
+<div class="scroll"><table><thead><tr id="heads"></tr></thead><tbody id="rows"></tbody></table>
+<button id="more" hidden>Show more</button></div>{}</section>"""
+
+
+def write_report(archives: Sequence[Archive], path: Path, players: int | None) -> None:
+    """The first run is the baseline of the others. Up to `players` episodes can be played."""
+    if players is not None and players < 0:
+        raise InputError(f"players is a number of episodes, not {players}")
+    check_suffix(path, (".html", ".htm"))
+    runs = dict(zip(labels(archives), archives, strict=True))
+    episodes = {
+        label: archive.results.runs.assign(
+            hash=lambda t, a=archive: [a.listed[name].hash for name in t["scene"]]
+        )
+        for label, archive in runs.items()
+    }
+    base, *others = runs
+    pairs = {label: comparison.paired(episodes[base], episodes[label]) for label in others}
+    if apart := [label for label in others if pairs[label].empty]:
+        raise InputError(f"{base} and {apart[0]} have finished no episode of the same scene and traffic")
+
+    ranked = _ranked(episodes, pairs)
+    if players is None:
+        players = len(ranked) if len(episodes[base]) <= SMALL_RUN else PLAYERS * len(runs)
+    clips, absences = _clips(runs, ranked, players)
+    shown = ranked[(ranked.index < MAX_ROWS) | ranked.index.isin(list(clips))]
+    numbers = {index: number for number, index in enumerate(clips)}
+    rows = [
+        row | {"clip": numbers.get(index), "absence": absences.get(index, "")}
+        for index, row in zip(shown.index, _rows(runs, shown), strict=True)
+    ]
+    order = "largest differences" if others else "worst"
+    caption = f"The {order} come first. {len(clips)} can be played, and have a triangle."
+    if len(shown) < len(ranked):
+        caption += f" Only {len(shown):,} of {len(ranked):,} are listed: runs.csv has them all."
+
+    title = " vs ".join(runs)
+    main = [
+        f"<main><header>{text(title, 'h1')}",
+        *(text(about(label, archive, named=bool(others)), "p", "quiet") for label, archive in runs.items()),
+        "</header>",
+        *(text(notice, "p", "notice") for notice in _notices(runs, pairs)),
+        *_sheets(runs, pairs),
+        f'<div class="pair">{_EPISODES.format(text(caption, "p", "quiet"))}{page.player()}</div>',
+        f'<div class="pair">{_breakdowns(runs)}</div></main>',
+    ]
+    keys = ["scene", "run", "react", *_NUMBERS, "end"]
+    columns = [
+        {"key": key, "label": _LABELS.get(key, key), "digits": _NUMBERS.get(key)}
+        for key in keys
+        if others or key not in ("run", "change")
+    ]
+    data = {"episodes": rows, "columns": columns}
+    write_file(path, page.page(title, "".join(main), data, list(clips.values())))
+
+
+def labels(archives: Sequence[Archive]) -> list[str]:
+    """What tells the runs apart: their planners, or else their folders, or else numbers."""
+    agents = [archive.manifest.agent for archive in archives]
+    for names in agents, [archive.folder.name if archive.folder else "" for archive in archives]:
+        if all(names) and len(set(names)) == len(names):
+            return names
+    return [f"{agent} ({number})" for number, agent in enumerate(agents, 1)]
+
+
+def check_suffix(path: Path, suffixes: Sequence[str]) -> None:
+    """Refuse a file of another kind, which may well be one of the run's own."""
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{path}: the name must end in {' or '.join(suffixes)}")
+    if path.is_dir():
+        raise InputError(f"{path}: this is a folder, not a file")
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def describe(row: Mapping[str, Any]) -> dict[str, str]:
+    """How an episode went, in the player's words."""
+    score = "no score" if row["RouteDS"] is None else f"RouteDS {row['RouteDS']:.1f}"
+    end = (row["term_reason"] if row["status"] == "complete" else row["status"]).replace("_", " ")
+    about = " · ".join(filter(None, [row.get("run"), f"traffic {row['react']}", score, end]))
+    return {"about": about, "end": end, "reason": row["reason"]}
+
+
+def json_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Rows with JSON's values. A blank is None."""
+    return [
+        {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in row.items()
+        }
+        for row in table.to_dict("records")
+    ]
+
+
+def events_of(events: pd.DataFrame) -> dict[Key, list[dict[str, Any]]]:
+    """Each episode's events, as the player takes them."""
+    found: dict[Key, list[dict[str, Any]]] = defaultdict(list)
+    for event in json_rows(events[_KEY + _EVENT].round({"margin": 3, "factor": 6})):
+        found[event.pop("scene"), event.pop("react")].append(event)
+    return found
+
+
+def _ranked(episodes: Mapping[str, pd.DataFrame], pairs: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """The episodes of all runs, with those first on which the runs differ most, and then the worst."""
+    parts = [
+        table.assign(run=label, change=math.nan)
+        if label not in pairs
+        else table.assign(run=label).join(
+            pairs[label]["RouteDS"].rename("change"), on=pairs[label].index.names
+        )
+        for label, table in episodes.items()
+    ]
+    table = pd.concat(parts, ignore_index=True).rename_axis("order").reset_index()
+    groups = table.assign(spread=table["change"].abs()).groupby(_KEY, sort=False)
+    table["spread"], table["group"] = groups["spread"].transform("max"), groups.ngroup()
+    table["worst"], table["least"] = groups["RouteDS"].transform("min"), groups["RC"].transform("min")
+    by = ["spread", "worst", "least", "group", "order"]
+    table = table.sort_values(by, ascending=[False, True, True, True, True], ignore_index=True)
+    return table
+
+
+def _clips(
+    runs: Mapping[str, Archive], ranked: pd.DataFrame, players: int
+) -> tuple[dict[int, bytes], dict[int, str]]:
+    """The clips of the first episodes, preferring those that still have their scene. For others, why not."""
+    keys = {row.Index: (runs[row.run], (row.scene, row.react)) for row in ranked.itertuples()}
+    driven = ranked.index[ranked["steps"].notna()]
+    absences = dict.fromkeys(ranked.index, "This episode has no drive to play.")
+    absences |= dict.fromkeys(
+        driven, "It is not embedded in this report; `odyssey report --players` adds more."
+    )
+    shown = (index for index in driven if keys[index][0].can_show(keys[index][1]))
+    chosen = list(dict.fromkeys([*itertools.islice(shown, players), *driven[:players]]))[:players]
+    clips, size = {}, 0
+    for index, clip in zip(chosen, clips_of([keys[index] for index in chosen]), strict=True):
+        if clip is not None:
+            clips[index], size = clip, size + len(clip)
+        if size > MAX_CLIP_BYTES:
+            raise InputError(f"only {len(clips) - 1} players fit in {MAX_CLIP_BYTES // 2**20} MiB")
+    return clips, absences
+
+
+def _rows(runs: Mapping[str, Archive], shown: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    events = {label: events_of(archive.results.events) for label, archive in runs.items()}
+    for row in json_rows(shown):
+        happened = events[row["run"]][row["scene"], row["react"]]
+        penalties = {event["rule"] for event in happened if event["factor"] < 1}
+        tags = runs[row["run"]].listed[row["scene"]].tags
+        row["run"] = row["run"] if len(runs) > 1 else None
+        yield {
+            **{name: row[name] for name in ("scene", "react", "run", "order", *_NUMBERS)},
+            **describe(row),
+            "tags": tags,
+            "penalties": sorted(penalties) if row["status"] == "complete" else [breakdown.UNSCORED],
+            "events": happened,
+        }
+
+
+def about(label: str, archive: Archive, *, named: bool) -> str:
+    """Where a sheet came from, in one line."""
+    sheet, manifest = archive.results.summary.iloc[0], archive.manifest
+    facts = [
+        manifest.agent if named and label != manifest.agent else "",
+        f"{len(manifest.expected):,} scene{'s' * (len(manifest.expected) > 1)}",
+        "the benchmark's set"
+        if archive.results.summary["benchmark_set"].all()
+        else "not the benchmark's set",
+        f"shard {sheet['shard']}" if sheet["shard"] else "",
+        f"{sheet['rules']} rules",
+        f"inputs: {sheet['inputs'] or 'none'}",
+        f"perception: {sheet['perception']}",
+        sheet["sensor"],
+        f"seed {manifest.configuration['seed']}",
+    ]
+    return f"{label}: " * named + " · ".join(filter(None, facts))
+
+
+def _notices(runs: Mapping[str, Archive], pairs: Mapping[str, pd.DataFrame]) -> Iterator[str]:
+    """What would make a reader misjudge the numbers."""
+    (base, first), *others = ((label, archive.results) for label, archive in runs.items())
+    for label, results in (base, first), *others:
+        if not results.final:
+            yield f"The sheet of {label} is not final: it counts episodes without a score as 0."
+    for label, results in others:
+        for column in "rules", "perception":
+            if (theirs := results.summary[column][0]) != (ours := first.summary[column][0]):
+                yield f"{base} and {label} differ in {column} ({ours}; {theirs}), so their scores do not compare."
+        if len(pairs[label]) < (most := max(len(first.runs), len(results.runs))):
+            yield (
+                f"{base} and {label} share {len(pairs[label])} of {most} episodes, and only those are paired. "
+                "The others are unfinished, or differ in scene or traffic."
+            )
+
+
+def _sheets(runs: Mapping[str, Archive], pairs: Mapping[str, pd.DataFrame]) -> Iterator[str]:
+    summaries = {label: archive.results.summary for label, archive in runs.items()}
+    formula = " \N{MULTIPLICATION SIGN} ".join(["RouteDS = 100", *comparison.METRICS[1:]])
+    yield card("sheet", "Sheet", tables.sheet(summaries), f"{formula}, for each episode.")
+    if pairs:
+        yield card(
+            "differences",
+            f"Differences from {next(iter(runs))}",
+            tables.differences({label: comparison.differences(table) for label, table in pairs.items()}),
+            "The mean over pairs of the same scene, and its 95% bootstrap interval. "
+            "Bold marks an interval that excludes 0. The counts are those of RouteDS.",
+        )
+
+
+def _breakdowns(runs: Mapping[str, Archive]) -> str:
+    lost, tagged = {}, {}
+    for label, archive in runs.items():
+        tags = {name: scene.tags for name, scene in archive.listed.items()}
+        lost[label] = breakdown.by_penalty(archive.results.runs, archive.results.events)
+        tagged[label] = breakdown.by_tag(archive.results.runs, tags)
+    clicking = "Small numbers count the episodes, and a click on a name lists them."
+    cards = (
+        (
+            "penalties",
+            "Points lost, by penalty",
+            lost,
+            "With RouteDS, a column sums to 100.",
+            "No point was lost.",
+        ),
+        ("tags", "RouteDS, by tag", tagged, "A scene may have several tags.", "These scenes have no tags."),
+    )
+    return "".join(
+        card(name, title, tables.bars(found, name), f"{caption} {clicking}")
+        if any(map(len, found.values()))
+        else card(name, title, "", empty)
+        for name, title, found, caption, empty in cards
+    )

@@ -1,0 +1,37 @@
+"""How things look from above. The page, the pictures and the videos share it."""
+
+from typing import NamedTuple
+
+from odyssey_jax.scene.types import ActorKind, Light
+
+
+class Paint(NamedTuple):
+    """A layer's colours, and the width of its line in pixels."""
+
+    fill: str | None = None
+    line: str | None = None
+    width: float = 0.0
+    dashed: bool = False
+
+
+GROUND, WALKWAY, CROSSWALK, ROAD, ROUTE_LANE = "#fafaf7", "#f3f0e6", "#f5e9b8", "#dcdcdc", "#bcd3e8"
+STOP_LINE, INK, EGO, PLAN, ALARM, CLOSED = "#8e1ca8", "#1c2430", "#0b559f", "#d6249f", "#d61f1f", "#a9aeb6"
+SECTION_COLOURS = "#0b559f", "#e6800f"
+LAYERS = {  # from the bottom up
+    "walkways": Paint(WALKWAY),
+    "road": Paint(ROAD),
+    "lanes": Paint(ROAD, "#ffffff", 0.8),
+    "route_connectors": Paint(ROUTE_LANE),
+    "route_lanes": Paint(ROUTE_LANE, "#ffffff", 0.8),
+    "crosswalks": Paint(CROSSWALK),
+    "route": Paint(None, INK, 1.2, dashed=True),
+    "stop_lines": Paint(None, STOP_LINE, 2.5),
+}
+ACTOR_COLOURS = dict.fromkeys(ActorKind, "#b08d57") | {
+    ActorKind.VEHICLE: "#6b7480",
+    ActorKind.PEDESTRIAN: "#7a3fd1",
+    ActorKind.BICYCLE: "#0f9aa8",
+}
+LIGHT_COLOURS = {Light.UNKNOWN: None, Light.GREEN: "#1a9850", Light.YELLOW: "#e8b000", Light.RED: ALARM}
+VIEW_M = 90.0  # across the shorter side of a view that follows the ego
+EVENT_TICKS = 15  # how long the other party of a contact stays marked
