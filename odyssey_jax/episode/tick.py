@@ -15,7 +15,7 @@ from odyssey_jax.rules import DT, WARMUP_TICKS, Rules
 from odyssey_jax.sim import control, guidance, observation, sections, termination, vehicle
 from odyssey_jax.sim.reactive.traffic import Reactive
 from odyssey_jax.sim.replay import Replay
-from odyssey_jax.world.bodies import Ego
+from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment, Plan, Traffic
 from odyssey_jax.world.state import NEVER, Arrival, End, Guidance, State
 from odyssey_jax.world.tables import World
@@ -101,7 +101,7 @@ def advance_traffic(world: World, state: State, ego: Ego, rules: Rules) -> tuple
     tick = state.tick + 1
     opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
     now = _moment(world, tick, opened, ego, state.ego)
-    memory, actors = state.traffic.step(state.traffic_memory, world, rules, now)
+    memory, actors = _step_traffic(state.traffic, state.traffic_memory, world, rules, now)
     return state.replace(tick=tick, ego=ego, opened=opened, traffic_memory=memory, actors=actors), now
 
 
@@ -135,6 +135,13 @@ def check_plan(plan: Any, plan_dt: float) -> Plan:
             f"a plan must span {low} to {high} s, not {shape[0]} poses that are {plan_dt} s apart"
         )
     return jnp.asarray(plan, jnp.float32)
+
+
+@functools.partial(jax.jit, inline=True)  # traced once for a run and for its report
+def _step_traffic(
+    traffic: Traffic, memory: Any, world: World, rules: Rules, now: Moment
+) -> tuple[Any, Actors]:
+    return traffic.step(memory, world, rules, now)
 
 
 def _moment(

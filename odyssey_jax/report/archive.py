@@ -5,17 +5,17 @@ import gzip
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.tick import TRAFFIC, as_traffic
 from odyssey_jax.errors import InputError
 from odyssey_jax.report.clip import FORMAT
-from odyssey_jax.report.filming import ego_clip, episode_clip
+from odyssey_jax.report.filming import Stage, ego_clip, episode_clip
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.files import replacing
 from odyssey_jax.runner.manifest import Listed, Manifest
@@ -23,11 +23,12 @@ from odyssey_jax.runner.records import Drive, Key
 from odyssey_jax.runner.results import Results
 from odyssey_jax.runner.roster import Entry, roster
 from odyssey_jax.runner.store import CLIPS
-from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.interfaces import Traffic
 
+_STAGES = 16  # that are held for the same scene's other episodes
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Archive:
     """A run, and what is known of its scenes. A clip that is made is kept in the run's folder."""
 
@@ -52,8 +53,8 @@ class Archive:
         """Whether an episode's clip is likely to have its scene. This is quick."""
         return self._file(key) in self._kept or bool(self._entries(key[0]))
 
-    def clip(self, key: Key) -> bytes | None:
-        """The packed clip of an episode, if it has a drive."""
+    def clip(self, key: Key, stage_of: Callable[["Archive", str], Stage] | None = None) -> bytes | None:
+        """The packed clip of an episode, if it has a drive. `stage_of` is `stage` with a memory."""
         if (drive := self.results._drive_of(key)) is None:
             return None
         file, stamp = self._file(key), self._stamp(key, drive)
@@ -63,7 +64,7 @@ class Archive:
         traffic = self.traffic.get(key[1], as_traffic(key[1]) if key[1] in TRAFFIC else None)
         keep_compilations()
         try:
-            packed = episode_clip(self._scene(key[0]), drive, rules_of(self.manifest), traffic).pack()
+            packed = episode_clip((stage_of or Archive.stage)(self, key[0]), drive, traffic).pack()
         except InputError as error:
             return ego_clip(drive, f"Only the ego is shown: {error}.").pack()
         if file and traffic is not None:
@@ -73,10 +74,12 @@ class Archive:
                     stream.write(stamp + packed)
         return packed
 
-    def _scene(self, name: str) -> Scene:
+    def stage(self, name: str) -> Stage:
+        """A scene of the run, under its rules."""
+        rules = rules_of(self.manifest)
         for entry in self._entries(name):
             with contextlib.suppress(InputError):
-                return entry.load()
+                return Stage.of(entry.load(), rules)
         raise InputError("the scene is gone or has changed; `odyssey report --scenes` says where it is now")
 
     def _entries(self, name: str) -> list[Entry]:
@@ -105,8 +108,9 @@ class Archive:
 def clips_of(episodes: Sequence[tuple[Archive, Key]]) -> Iterator[bytes | None]:
     """Each episode's clip, in order. Each kind of traffic has a thread, so that none is compiled twice."""
     threads = {react: ThreadPoolExecutor(1) for react in {react for _, (_, react) in episodes}}
+    stage_of = lru_cache(_STAGES)(Archive.stage)
     try:
-        for made in [threads[key[1]].submit(archive.clip, key) for archive, key in episodes]:
+        for made in [threads[key[1]].submit(archive.clip, key, stage_of) for archive, key in episodes]:
             yield made.result()
     finally:
         for thread in threads.values():

@@ -34,14 +34,14 @@ def points_lost(runs: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
 
 
 def by_penalty(runs: pd.DataFrame, events: pd.DataFrame) -> pd.DataFrame:
-    """For each rule and traffic mode, the `points` that it took from the sheet, and from how many `episodes`."""
+    """By rule and traffic mode, the `points` that the sheet lost, and in how many `episodes`."""
     lost = points_lost(runs, events).melt(var_name="rule", value_name="points", ignore_index=False)
     lost = lost.join(runs["react"]).assign(episodes=lost["points"].to_numpy() > 0)
     return lost.groupby(["rule", "react"], sort=False).agg({"points": "mean", "episodes": "sum"})
 
 
 def by_tag(runs: pd.DataFrame, tags: Mapping[str, Sequence[str]]) -> pd.DataFrame:
-    """For each tag and traffic mode, the sheet's `RouteDS` over the scenes with that tag, and their number."""
+    """By tag and traffic mode, the sheet's `RouteDS` over the `episodes` with that tag."""
     tagged = runs.assign(tag=[sorted(set(tags[scene])) for scene in runs["scene"]]).explode("tag")
     scores = tagged.fillna({"RouteDS": 0.0}).groupby(["tag", "react"], sort=False)["RouteDS"]
     return scores.agg(RouteDS="mean", episodes="size")

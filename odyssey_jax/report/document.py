@@ -120,7 +120,11 @@ def describe(row: Mapping[str, Any]) -> dict[str, str]:
     score = "no score" if row["RouteDS"] is None else f"RouteDS {row['RouteDS']:.1f}"
     end = (row["term_reason"] if row["status"] == "complete" else row["status"]).replace("_", " ")
     about = " · ".join(filter(None, [row.get("run"), f"traffic {row['react']}", score, end]))
-    return {"about": about, "end": end, "reason": row["reason"]}
+    return {
+        "about": about,
+        "end": end.removeprefix("destination ").removeprefix("route "),
+        "reason": row["reason"],
+    }
 
 
 def json_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -226,10 +230,10 @@ def _notices(runs: Mapping[str, Archive], pairs: Mapping[str, pd.DataFrame]) -> 
     for label, results in others:
         for column in "rules", "perception":
             if (theirs := results.summary[column][0]) != (ours := first.summary[column][0]):
-                yield f"{base} and {label} differ in {column} ({ours}; {theirs}), so their scores do not compare."
+                yield f"Scores do not compare across {column}: {base} has {ours}, and {label} {theirs}."
         if len(pairs[label]) < (most := max(len(first.runs), len(results.runs))):
             yield (
-                f"{base} and {label} share {len(pairs[label])} of {most} episodes, and only those are paired. "
+                f"Only {len(pairs[label])} of {most} episodes of {base} and {label} are paired. "
                 "The others are unfinished, or differ in scene or traffic."
             )
 

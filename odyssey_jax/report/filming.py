@@ -22,7 +22,7 @@ from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import World
 
-RANGE_M = 100.0  # actors further from the ego are left out, and so is the map this far from drive and log
+RANGE_M = 100.0  # actors further from the ego are left out, and so is the map this far from route and log
 AGREEMENT_M = 0.05  # between the clearance of the run and that of its traffic driven again
 _TOLERANCE_M = 0.03  # of simplified outlines
 _STOP_LINE_M = 6.0  # drawn to each side
@@ -32,6 +32,23 @@ _AREAS = {
     "road": (AreaKind.DRIVABLE, AreaKind.CARPARK, AreaKind.INTERSECTION),
     "crosswalks": (AreaKind.CROSSWALK,),
 }
+
+
+class Stage(NamedTuple):
+    """What all the episodes of one scene share."""
+
+    world: World  # not padded
+    rules: Rules
+    map: dict[str, Table]
+    actors: dict[str, int]
+
+    @classmethod
+    def of(cls, scene: Scene, rules: Rules) -> "Stage":
+        """Prepare a scene, and draw its map."""
+        world, across = tables_of(scene, rules), _STOP_LINE_M * np.array([[-1], [1]]) * [-1, 1]
+        lines = _lines(pose[:2] + across * pose[:1:-1] for pose in np.asarray(world.stop_lines.pose))
+        actors = {track.id: number for number, track in enumerate(scene.tracks)}
+        return cls(world, rules, _map(scene, rules) | {"stop_lines": lines}, actors)
 
 
 class _Moment(NamedTuple):
@@ -59,12 +76,9 @@ def ego_clip(drive: Drive, note: str) -> Clip:
     return Clip(tuple(drive.origin), tables, note=note)
 
 
-def episode_clip(scene: Scene, drive: Drive, rules: Rules, traffic: Traffic | None) -> Clip:
+def episode_clip(stage: Stage, drive: Drive, traffic: Traffic | None) -> Clip:
     """An episode in its scene. Without its traffic, there is only the map around the ego."""
-    world, tables = tables_of(scene, rules), ego_clip(drive, "").tables
-    tables |= _map(scene, rules, tables["ego"][:, :2])
-    across = _STOP_LINE_M * np.array([[-1], [1]]) * [-1, 1]
-    tables["stop_lines"] = _lines(pose[:2] + across * pose[:1:-1] for pose in np.array(world.stop_lines.pose))
+    world, rules, tables = stage.world, stage.rules, ego_clip(drive, "").tables | stage.map
     if traffic is None:
         note = "Traffic of your own shows only in a report from the results that `evaluate` returned."
         return Clip(tuple(drive.origin), tables, note=note)
@@ -76,13 +90,13 @@ def episode_clip(scene: Scene, drive: Drive, rules: Rules, traffic: Traffic | No
     opened = opened[-1, : len(world.sections.opening_row), None]
     tables |= {
         "boxes": _near(boxes, tables["ego"]),
-        "lights": seen.lights[:, : len(scene.signals)].astype(float),
+        "lights": seen.lights[:, : len(world.signals.section)].astype(float),
         "opened": np.where(opened < len(drive.states), opened, -1.0),
     }
     recorded_m = drive.states[:, DRIVE_COLUMNS.index("clearance_m")]
     apart = np.flatnonzero(np.abs(clearance_m - recorded_m)[1:] > AGREEMENT_M) + 1  # tick 0 records none
     note = f"From {apart[0] * DT:.1f} s on, the traffic shown differs from the run's." if len(apart) else ""
-    return Clip(tuple(drive.origin), tables, _numbers(scene), note)
+    return Clip(tuple(drive.origin), tables, stage.actors, note)
 
 
 def log_clip(scene: Scene) -> Clip:
@@ -98,7 +112,7 @@ def log_clip(scene: Scene) -> Clip:
         for index, track in enumerate(scene.tracks)
     ]
     rules = Rules.official()
-    tables = _map(scene, rules, states[:, :2]) | {
+    tables = _map(scene, rules) | {
         "ego": states,
         "boxes": _near(np.vstack([np.zeros((0, 8)), *boxes]), states),
         "lights": np.reshape([signal.state for signal in scene.signals], (-1, scene.rows)).T.astype(float),
@@ -107,9 +121,9 @@ def log_clip(scene: Scene) -> Clip:
     return Clip(tuple(start), tables)
 
 
-def _map(scene: Scene, rules: Rules, driven: polyline.Points) -> dict[str, Table]:
+def _map(scene: Scene, rules: Rules) -> dict[str, Table]:
     start, route, lanes = origin(scene), set(scene.route.roadblocks), scene.road.lanes
-    paths = shapely.multipoints(np.vstack([scene.ego.xy[::10], driven[::10] + start]))
+    paths = shapely.multipoints(np.vstack([scene.ego.xy[::10], scene.route.xy[::10]]))
 
     def rings(polygons: list[Any]) -> Table:
         """Holes wind the other way, so that one fill draws all the polygons of a layer."""
@@ -157,7 +171,3 @@ def _near(boxes: Table, ego: Table) -> Table:
     """The boxes within range, in the order of a Clip."""
     boxes = boxes[np.hypot(*(boxes[:, 3:5] - ego[boxes[:, 0].astype(int), :2]).T) <= RANGE_M]
     return boxes[np.lexsort((boxes[:, 0], boxes[:, 1]))]
-
-
-def _numbers(scene: Scene) -> dict[str, int]:
-    return {track.id: number for number, track in enumerate(scene.tracks)}

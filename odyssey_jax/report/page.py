@@ -26,6 +26,7 @@ _LEGEND = {
     "in closed ones": style.CLOSED,
     "signals": f"linear-gradient(90deg,{style.ALARM} 50%,{style.LIGHT_COLOURS[Light.GREEN]} 0)",
     "stop line": style.STOP_LINE,
+    "penalty": f"radial-gradient(circle,#fff 2px,{style.ALARM} 0 4px,#fff 0)",
     **{kind.name.lower(): style.ACTOR_COLOURS[kind] for kind in list(ActorKind)[:3]},
     "object": style.ACTOR_COLOURS[ActorKind.OBJECT],
 }
@@ -77,7 +78,8 @@ def player() -> str:
 def framed(document: str) -> str:
     """A page inside a notebook, kept apart from the notebook's own styles and scripts."""
     size = f"width:100%;max-width:900px;height:{_FRAME_PIXELS}px;border:0"
-    return f'<iframe sandbox="allow-scripts allow-downloads" style="{size}" srcdoc="{escape(document)}"></iframe>'
+    opening = f'<iframe sandbox="allow-scripts allow-downloads" style="{size}"'
+    return f'{opening} srcdoc="{escape(document)}"></iframe>'
 
 
 def _asset(name: str) -> str:

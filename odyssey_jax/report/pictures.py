@@ -47,10 +47,10 @@ class BirdsEye:
         self._signals = add(LineCollection(_lines(tables.get("signals")), linewidths=3))
         (self._trail,) = axes.plot([], [], color=style.INK, linewidth=2, zorder=1)
         axes.plot(*tables.get("goal", np.zeros((0, 2))).T, "o", color=style.INK, markersize=12, zorder=1)
+        costly = tables["ego"][[event["tick"] for event in events if event["factor"] < 1], :2]
+        axes.plot(*costly.T, "o", color=style.ALARM, mfc="white", ms=10, mew=2, zorder=1)
         self._boxes = add(PolyCollection([], linewidths=1))
         (self._plan,) = axes.plot([], [], "o-", color=style.PLAN, linewidth=2, markersize=5)
-        costly = tables["ego"][[event["tick"] for event in events if event["factor"] < 1], :2]
-        axes.plot(*costly.T, "o", color=style.ALARM, fillstyle="none", markersize=18, markeredgewidth=2)
         card = {"facecolor": "white", "edgecolor": "none", "alpha": 0.9, "pad": 6}
         self._caption = axes.figure.text(0.015, 0.98, "", va="top", size=15, bbox=card, parse_math=False)
 

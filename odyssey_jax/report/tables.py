@@ -30,7 +30,8 @@ def number(value: float, digits: int, sign: str = "") -> str:
 
 def card(name: str, title: str, content: str, caption: str) -> str:
     """A section of the page."""
-    return f'<section id="{name}" class="card">{text(title, "h2")}{content}{text(caption, "p", "quiet")}</section>'
+    content = text(title, "h2") + content + text(caption, "p", "quiet")
+    return f'<section id="{name}" class="card">{content}</section>'
 
 
 def sheet(summaries: Runs) -> str:
@@ -97,4 +98,5 @@ def bars(breakdowns: Runs, among: str) -> str:
 def _table(words: Iterable[str], numbers: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     heads = [*(text(name, "th") for name in words), *(text(name, "th", "number") for name in numbers)]
     body = "".join(f"<tr>{''.join(cells)}</tr>" for cells in rows)
-    return f'<div class="scroll"><table><thead><tr>{"".join(heads)}</tr></thead><tbody>{body}</tbody></table></div>'
+    head = f"<thead><tr>{''.join(heads)}</tr></thead>"
+    return f'<div class="scroll"><table>{head}<tbody>{body}</tbody></table></div>'

@@ -20,7 +20,7 @@ def write_mp4(
     height: int,
     extra: str,
 ) -> None:
-    """H.264, which needs even sizes, at `rate` images a second. `extra` is the one to ask for if PyAV is missing."""
+    """H.264, which needs even sizes, at `rate` images a second. `extra` is one that installs PyAV."""
     av = import_extra("av", extra)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file, av.open(file, "w", format="mp4") as video:

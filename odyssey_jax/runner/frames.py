@@ -19,6 +19,7 @@ from odyssey_jax.runner.records import Drive
 from odyssey_jax.runner.sensor import Frame
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sim import sections
+from odyssey_jax.sim.replay import Replay
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.sizes import SIZE_CLASSES
@@ -94,6 +95,8 @@ def redriven(
     ticks = len(drive.states)
     for size in SIZE_CLASSES[SIZE_CLASSES.index(tables.size) :]:
         world = padded(tables, size)
+        if isinstance(traffic, Replay):
+            world = world.replace(reactive=None)  # as a pool has it
         states = np.pad(drive.states, [(0, 2 * world.capacity("rows") - ticks), (0, 0)], "edge")
         seen, overflow = take(
             jax.device_get(_replay(world, rules, traffic, states, ticks, look)), slice(ticks)
@@ -122,5 +125,6 @@ def _replay(
         return advance_traffic(world, state, ego, rules)[0], seen
 
     first = reset(world, rules, traffic=traffic, inputs=())
+    first = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), first)  # a weak type would be traced twice
     blank = jax.tree.map(lambda now: jnp.zeros((len(states), *now.shape), now.dtype), view(first))
     return lax.fori_loop(0, ticks, tick, (first, blank))[1]

@@ -66,15 +66,16 @@ class BirdsEye {
     this.drawClocks(tick);
     this.paint(pathOf([[...ego.slice(0, tick + 1), pose]]), { line: style.ink, width: 2 });
     for (const [x, y] of goal) this.dot(x, y, 7, { fill: style.ink, line: "#fff", width: 2 });
+    for (const event of this.events) {
+      if (event.factor < 1) this.dot(...ego[event.tick].slice(0, 2), 5, { fill: "#fff", line: style.alarm, width: 2 });
+    }
     this.drawActors(tick, time - tick);
     this.box(pose, ...style.egoSize, { fill: style.ego, line: "#fff", width: 1.2 }, true);
+    if (!follow) this.dot(pose[0], pose[1], 6, { fill: style.ego, line: "#fff", width: 2 });
     const first = style.planPoses * Math.floor(tick / style.planTicks);
     const plan = plans.slice(first, first + style.planPoses);
     this.paint(pathOf([plan]), { line: style.plan, width: 2 });
     for (const [x, y] of plan) this.dot(x, y, 2.8, { fill: style.plan });
-    for (const event of this.events) {
-      if (event.factor < 1) this.dot(...ego[event.tick].slice(0, 2), 9, { line: style.alarm, width: 2 });
-    }
     pen.resetTransform();
     this.drawScale();
   }
