@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from odyssey_jax.api import evaluate, load_results, load_scenes
+    from odyssey_jax.api import evaluate, load_results, load_scenes, sweep
     from odyssey_jax.episode.prepare import prepare
     from odyssey_jax.episode.rollout import rollout
     from odyssey_jax.episode.tick import reset, step
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from odyssey_jax.world.tables import World
 
 _EXPORTS = {
-    "api": ("evaluate", "load_results", "load_scenes"),
+    "api": ("evaluate", "load_results", "load_scenes", "sweep"),
     "episode.prepare": ("prepare",),
     "episode.rollout": ("rollout",),
     "episode.tick": ("reset", "step"),

@@ -2,10 +2,13 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from odyssey_jax.analysis.sweeps import run_sweep
 from odyssey_jax.episode.tick import as_traffic
 from odyssey_jax.errors import InputError
 from odyssey_jax.report.archive import Archive
@@ -14,6 +17,7 @@ from odyssey_jax.rules import Rules, as_rules
 from odyssey_jax.runner.campaign import run_campaign
 from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.machine import Job
+from odyssey_jax.runner.planner_lookup import name_of
 from odyssey_jax.runner.roster import Source, roster
 from odyssey_jax.runner.sensor import Sensor
 from odyssey_jax.runner.store import Store
@@ -68,10 +72,7 @@ def evaluate(
         ray: The address of a Ray cluster to spread the scenes over, or "local" to start one.
         sensor: What renders the images of a planner with the input "cameras". The default is schematic.
     """
-    kinds: Sequence[Any] = traffic if type(traffic) in (list, tuple) else [traffic]  # type: ignore[assignment]
-    modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
-    if len(modes) < len(kinds):
-        raise InputError("two kinds of traffic have the same name; your own are named by their class")
+    modes = _modes(traffic)
     job = Job(planner, modes, as_rules(rules), operator.index(seed), width and operator.index(width), sensor)
     entries, (index, count) = roster(BUNDLED if scenes is None else scenes), shard
     if not entries or not modes or (width is not None and width < 1):
@@ -92,3 +93,37 @@ def load_results(folder: str | os.PathLike, *, scenes: Source | Iterable[Source]
     """
     store = Store(Path(folder))
     return Results.shown(Archive(store.results(), store.folder, BUNDLED, roster(scenes or ())))
+
+
+def sweep(
+    planners: Any,
+    grid: Mapping[str, Sequence[float]],
+    scenes: Source | Iterable[Source] | None = None,
+    *,
+    traffic: str | Traffic | Sequence[str | Traffic] = "nr",
+    rules: str | Rules = "official",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Exact scores: a row for each planner, scene, kind of traffic and combination of the grid's values.
+
+    Args:
+        planners: A JAX planner as `evaluate` takes one, a list of them, or a dict that names them.
+        grid: The values of each leaf, by names such as "penalty.red_light" or "planner.speed_mps".
+        scenes: As in `evaluate`, and so are the other options.
+    """
+    if not isinstance(planners, Mapping):
+        listed = planners if type(planners) in (list, tuple) else [planners]
+        if len(planners := {name_of(planner): planner for planner in listed}) < len(listed):
+            raise InputError("two planners have the same name: give a dict that names them")
+    if not isinstance(grid, Mapping):
+        raise InputError(f'a grid is a dict such as {{"penalty.red_light": [0.5, 0.7]}}, not {grid!r}')
+    entries = roster(BUNDLED if scenes is None else scenes)
+    return run_sweep(planners, grid, entries, _modes(traffic), as_rules(rules), operator.index(seed))
+
+
+def _modes(traffic: Any) -> dict[str, Traffic]:
+    kinds = traffic if type(traffic) in (list, tuple) else [traffic]
+    modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
+    if len(modes) < len(kinds):
+        raise InputError("two kinds of traffic have the same name; your own are named by their class")
+    return modes

@@ -23,6 +23,7 @@ from odyssey_jax.runner.records import Drive, Key
 from odyssey_jax.runner.results import Results
 from odyssey_jax.runner.roster import Entry, roster
 from odyssey_jax.runner.store import CLIPS
+from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.interfaces import Traffic
 
 _STAGES = 16  # that are held for the same scene's other episodes
@@ -76,11 +77,17 @@ class Archive:
 
     def stage(self, name: str) -> Stage:
         """A scene of the run, under its rules."""
-        rules = rules_of(self.manifest)
+        return Stage.of(self.scene(name), rules_of(self.manifest))
+
+    def scene(self, name: str) -> Scene:
+        """A scene of the run, exactly as it was driven."""
         for entry in self._entries(name):
             with contextlib.suppress(InputError):
-                return Stage.of(entry.load(), rules)
-        raise InputError("the scene is gone or has changed; `odyssey report --scenes` says where it is now")
+                return entry.load()
+        raise InputError(
+            f"the scene {name!r} is gone or has changed. If it has moved, give its place to "
+            "`odyssey report --scenes` or `load_results(scenes=...)`"
+        )
 
     def _entries(self, name: str) -> list[Entry]:
         _, digest, _, file, _ = self.listed[name]

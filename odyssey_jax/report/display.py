@@ -1,15 +1,20 @@
 """Results and episodes that show themselves: in a notebook, as a page, as a picture and as a video."""
 
 import io
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pandas as pd
+
+from odyssey_jax.analysis.horizon import MIN_HORIZON_S, Horizons
 from odyssey_jax.errors import InputError
 from odyssey_jax.report import document, page, tables
-from odyssey_jax.report.archive import Archive
+from odyssey_jax.report.archive import Archive, rules_of
 from odyssey_jax.report.clip import Clip
 from odyssey_jax.report.filming import log_clip
 from odyssey_jax.rules import DT
@@ -120,6 +125,24 @@ class Results(results.Results):
             raise InputError(f"these results have no drive of the scene {scene!r} in the traffic {react!r}")
         facts = {"scene": scene, "react": react, "events": document.events_of(events)[scene, react]}
         return Episode(clip, facts | document.describe(document.json_rows(runs)[0]))
+
+    def by_horizon(self, seconds: Sequence[float] = tuple(range(10, 101, 10))) -> pd.DataFrame:
+        """Each episode's RouteDS if its scene had ended after so many seconds. Nothing is driven again."""
+        if np.ndim(seconds) != 1 or not all(MIN_HORIZON_S <= one < math.inf for one in seconds):
+            raise InputError(f"horizons are a list of times from {MIN_HORIZON_S} s up, not {seconds!r}")
+        rules, rows = rules_of(self._archive.manifest), []
+        events = dict(iter(self.events.groupby(["scene", "react"])))
+        for name, episodes in self.runs.groupby("scene", sort=False):
+            scored = (episodes["status"] == "complete").any()
+            horizons = Horizons(self._archive.scene(name), seconds, rules) if scored else None
+            for row in episodes.to_dict("records"):
+                key, scores = (name, row["react"]), np.full(len(seconds), row["RouteDS"])
+                if horizons and row["status"] == "complete" and (drive := self._drive_of(key)):
+                    scores = horizons.scores(row, events.get(key, self.events[:0]), drive)
+                rows += [(*key, *pair) for pair in zip(seconds, scores, strict=True)]
+        table = pd.DataFrame(rows, columns=["scene", "react", "horizon_s", "RouteDS"])
+        table.insert(0, "planner", self._archive.manifest.agent)
+        return table
 
     def plot(self) -> "Figure":
         """A Matplotlib figure of the episodes' scores, and of the points that each penalty took."""

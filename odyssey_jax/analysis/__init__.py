@@ -1,0 +1,1 @@
+"""Questions about the score itself: how it depends on the horizon, the rules and the parameters."""

@@ -1,0 +1,74 @@
+"""RouteDS against the horizon: what a finished episode would have scored on the first part of its scene."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from odyssey_jax.episode.tables.alignment import align
+from odyssey_jax.episode.tables.frame import rear_axle
+from odyssey_jax.episode.tables.route import route_line, scored_span
+from odyssey_jax.geometry.polyline import Points, arc_lengths, direction
+from odyssey_jax.metrics.route_completion import MIN_PATH_M
+from odyssey_jax.rules import COARSE_STRIDE, DT, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS, Rules, last_tick
+from odyssey_jax.runner.records import Drive
+from odyssey_jax.scene.types import Scene
+
+MIN_HORIZON_S = 2  # the warm-up, and one step of route completion
+_TIMED = "collision", "red_light", "late_lane_change", "wrong_lane"  # each is charged on one tick
+
+
+class Horizons:
+    """A scene cut short at several times. Each keeps the route that the log has covered by then."""
+
+    def __init__(self, scene: Scene, seconds: Sequence[float], rules: Rules) -> None:
+        self._line, self._rules = route_line(scene), rules
+        self._span = scored_span(scene, self._line)
+        self._rows = np.rint(np.asarray(seconds) / DT).astype(int)
+        self._whole = self._rows >= scene.rows
+        ends = np.minimum(self._rows, scene.rows) - 1
+        self._lengths = self._progress(rear_axle(scene))[ends // COARSE_STRIDE * COARSE_STRIDE]
+
+    def scores(
+        self, row: Mapping[str, Any], events: pd.DataFrame, drive: Drive
+    ) -> Float[np.ndarray, " cuts"]:
+        """RouteDS at each horizon, or NaN where the log has yet to cover `MIN_PATH_M`."""
+        rear, heading = drive.states[:, :2].astype(float), drive.states[:, 2]
+        progress = self._progress(rear)
+        if row["RC"] < 1:  # what the score did not credit does not count here either
+            progress = np.minimum(progress, row["RC"] * (self._span.end - self._span.start))
+        driven = arc_lengths(rear + REAR_AXLE_TO_CENTER_M * direction(heading))
+        found = np.where(self._whole, row["RouteDS"], np.nan)
+        for index in np.flatnonzero(~self._whole & (self._lengths >= MIN_PATH_M)):
+            length, limit = self._lengths[index], min(last_tick(self._rows[index]), len(rear) - 1)
+            goal = max(self._rules.end.arrival_progress * length, length - self._rules.end.arrival_m)
+            arrivals = np.flatnonzero(progress[: limit + 1] >= goal)
+            tick = arrivals[0] if len(arrivals) else limit
+            before = events[events["tick"] <= tick]
+            if not len(arrivals) and (before["rule"] == "off_route").any():
+                found[index] = 0.0
+                continue
+            completion = 1.0 if len(arrivals) else progress[tick] / length
+            charged = before["factor"][before["rule"].isin(_TIMED)].prod()
+            found[index] = 100 * completion * charged * _on_road(before, driven, tick)
+        return found
+
+    def _progress(self, rear: Points) -> Float[np.ndarray, " ticks"]:
+        """Metres along the scored span on each tick."""
+        ticks = np.arange(len(rear))
+        coarse = np.union1d(ticks[::COARSE_STRIDE], ticks[-1:])
+        arc = np.interp(ticks, coarse, align(rear[coarse], self._line).arc)
+        return np.maximum(arc - self._span.start, 0)
+
+
+def _on_road(events: pd.DataFrame, driven: Float[np.ndarray, " ticks"], tick: int) -> float:
+    """P_off up to a tick, which may lie within a stretch off the road."""
+    stretches = events[events["rule"] == "off_road"]
+    since = driven[tick] - driven[stretches["tick"].to_numpy(int) - 1]
+    off_m, all_m = (
+        np.minimum(stretches["margin"], since).sum(),
+        driven[tick] - driven[min(WARMUP_TICKS, tick)],
+    )
+    return 1 - off_m / all_m if all_m > 0 else 1.0
