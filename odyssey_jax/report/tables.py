@@ -88,6 +88,7 @@ def bars(breakdowns: Runs, among: str) -> str:
         for run, react in columns:
             value = values.get((run, name, react), 0.0 if lost else math.nan)
             style = f"--tone:var(--{tone});--share:{100 * value / most if value > 0 else 0:.0f}%"
+            style += f";--bars:{len(columns)}"
             count = text(int(counts.get((run, name, react), 0)), "small")
             cells.append(f'<td>{text(number(value, 1), "span", "bar")}<i style="{style}"></i>{count}</td>')
         rows.append(cells)

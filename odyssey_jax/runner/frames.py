@@ -28,6 +28,8 @@ from odyssey_jax.world.tables import World
 
 T = TypeVar("T")
 
+_QUICK_TO_COMPILE = KEEP_BARRIERS | {"xla_backend_optimization_level": 1}  # it runs only a few episodes
+
 
 class Snapshot(NamedTuple):
     """A Frame as the device has it: padded, and in the World's frame."""
@@ -106,7 +108,7 @@ def redriven(
     return seen
 
 
-@functools.partial(jax.jit, static_argnames="look", compiler_options=KEEP_BARRIERS)
+@functools.partial(jax.jit, static_argnames="look", compiler_options=_QUICK_TO_COMPILE)
 def _replay(
     world: World,
     rules: Rules,

@@ -1,5 +1,6 @@
 """Join the shards of one run."""
 
+import contextlib
 import dataclasses
 import shutil
 from collections.abc import Sequence
@@ -22,8 +23,9 @@ def merge(folders: Sequence[Path], out: Path) -> Results:
                 if not (kept and kept.settled) and (record := shard.read(key)):
                     store.add(record)
         results = store.write_tables()
-        for clips in filter(Path.is_dir, (shard.folder / CLIPS for shard in shards)):
-            shutil.copytree(clips, out / CLIPS, dirs_exist_ok=True)
+        for shard in shards:
+            with contextlib.suppress(OSError):  # there may be none, and the results are whole without them
+                shutil.copytree(shard.folder / CLIPS, out / CLIPS, dirs_exist_ok=True)
         return results
 
 

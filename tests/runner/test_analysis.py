@@ -25,6 +25,8 @@ def cut_short(scene, rows):
 
 @pytest.mark.parametrize("speed_mps", [2.0, 12.0])
 def test_a_horizon_scores_as_the_scene_cut_short_does(scenes, speed_mps):
+    if speed_mps < 5:  # this ego drives on after the short log has ended, and its traffic with it
+        scenes = [dataclasses.replace(scene, tracks=()) for scene in scenes]
     whole = evaluate(Fragile(speed_mps=speed_mps), scenes, width=2)
     found = whole.by_horizon([9, 100]).set_index("horizon_s")["RouteDS"]
     short = evaluate(Fragile(speed_mps=speed_mps), [cut_short(scene, 90) for scene in scenes], width=2)

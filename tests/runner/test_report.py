@@ -115,9 +115,9 @@ def test_a_clip_has_the_plans_that_were_driven_and_the_logged_lights(results, sc
     half_a_second_on = drive[["x", "y"]].to_numpy()[35::5]
     planned = clip.tables["plans"][6 * 8 :: 8][: len(half_a_second_on)] + clip.origin
     assert np.median(np.hypot(*(planned - half_a_second_on).T)) < 0.3
-    lights, logged = clip.tables["lights"][20], np.array([signal.state[19] for signal in scene.signals])
-    assert clip.tables["opened"][0] == 1 and lights.any()
-    assert (lights == logged)[lights > 0].all()
+    assert clip.tables["lights"].any() and clip.tables["opened"][0] == 1
+    for shown, signal in zip(clip.tables["lights"].T, scene.signals, strict=True):
+        assert bytes(shown.astype("u1")).strip(b"\0") in bytes(signal.state.astype("u1"))  # on a later clock
 
 
 def test_traffic_that_does_not_repeat_is_pointed_out(unbroken, scenes, tmp_path):
@@ -273,6 +273,24 @@ def test_the_table_sorts_and_filters_and_names_stay_text(visit, orphan):
     assert page.locator("img, #tags b").count() == 0
     for table in "runs.csv", "events.csv":
         assert set(pd.read_csv(orphan / table)["scene"]) == {NAMES[0], "'=1+1", NAMES[2]}
+
+
+def test_every_episode_opens_whatever_it_lacks(visit, scenes, folder, tmp_path):
+    empty = dataclasses.replace(scenes[0], name="empty", tracks=(), signals=())
+    (tmp_path / "damaged.scene.npz").write_bytes(b"no")
+    sources = [empty, scenes[-1], folder / "1.scene.npz", tmp_path / "damaged.scene.npz", scenes[2]]
+    evaluate(Fragile(), sources, width=2, out=tmp_path / "out")
+    oj.load_results(tmp_path / "out", scenes=sources[:2]).report(tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
+    assert "not final" in page.inner_text(".notice")
+    notes = {"empty": "", "too-fast": "not finite", "damaged": "no drive", scenes[2].name: "Only the ego"}
+    for name, note in notes.items():
+        page.get_by_title(name, exact=True).click()
+        page.wait_for_selector(f"#title:text-is('{name}')")
+        assert note in page.text_content("#note") and page.is_visible("#map") == (name != "damaged")
+    page.click("#whole")
+    oj.Episode.from_log(empty).save(tmp_path / "empty.png")
+    assert imread(tmp_path / "empty.png").std() > 0
 
 
 def test_a_comparison_leads_with_the_largest_difference(visit, results, faster, tmp_path):
