@@ -90,7 +90,7 @@ def episode_clip(stage: Stage, drive: Drive, traffic: Traffic | None) -> Clip:
     opened = opened[-1, : len(world.sections.opening_row), None]
     tables |= {
         "boxes": _near(boxes, tables["ego"]),
-        "lights": seen.lights[:, : len(world.signals.section)].astype(float),
+        "lights": np.asarray(seen.lights[:, : len(world.signals.section)], float),
         "opened": np.where(opened < len(drive.states), opened, -1.0),
     }
     recorded_m = drive.states[:, DRIVE_COLUMNS.index("clearance_m")]
@@ -134,7 +134,7 @@ def _map(scene: Scene, rules: Rules) -> dict[str, Table]:
         )
         return np.column_stack([ring, xy - start])
 
-    polygons = {
+    polygons: dict[str, list[Any]] = {
         layer: [area.polygon for area in scene.road.areas if area.kind in kinds]
         for layer, kinds in _AREAS.items()
     } | {"lanes": [], "route_lanes": [], "route_connectors": []}
