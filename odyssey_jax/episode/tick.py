@@ -101,6 +101,7 @@ def advance_traffic(world: World, state: State, ego: Ego, rules: Rules) -> tuple
     tick = state.tick + 1
     opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
     now = _moment(world, tick, opened, ego, state.ego)
+    world = world.replace(lane_map=None)  # only planners read it
     memory, actors = _step_traffic(state.traffic, state.traffic_memory, world, rules, now)
     return state.replace(tick=tick, ego=ego, opened=opened, traffic_memory=memory, actors=actors), now
 

@@ -16,7 +16,7 @@ from odyssey_jax.scene.types import ActorKind, Light
 
 _ASSETS = Path(__file__).parent / "assets"
 _SCRIPTS = "map.js", "player.js", "episodes.js"
-_FRAME_PIXELS = 700
+_FRAME_PIXELS = 660
 _LEGEND = {
     "ego": style.EGO,
     "plan": style.PLAN,
