@@ -6,7 +6,7 @@ from odyssey_jax.geometry.frames import into_axes, norm, unwrap
 from odyssey_jax.rules import DT
 from odyssey_jax.sim.observation import LOG_ROWS_BEHIND
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
-from planners.tracking import arc, steering
+from planners.tracking import arc, hastened, steering
 
 _NOW = LOG_ROWS_BEHIND
 _ACCEL_RANGE_MPS2 = -3.8, 2.25  # just within the limits of comfort
@@ -50,10 +50,7 @@ class LogFollower(Planner):
         course = jnp.interp(here, along, heading)
         curvature = steering(offset, course, (turns[1] - turns[0]) / (2 * chord), obs.speed)
 
-        # The controller takes a second to turn the wheel. Asking for as much again as is missing halves that.
-        curvature += curvature - obs.acceleration[1] / jnp.maximum(obs.speed, 0.5) ** 2
-
         speed = (along[_NOW + 2] - along[_NOW - 1]) / (3 * DT)
         accel = (along[_NOW + 8] - 2 * along[_NOW + 3] + along[_NOW - 2]) / (5 * DT) ** 2
         accel += self.position_gain_hz2 * (along[_NOW] - here) + self.speed_gain_hz * (speed - obs.speed)
-        return memory, arc(obs, jnp.clip(accel, *_ACCEL_RANGE_MPS2), curvature)
+        return memory, arc(obs, jnp.clip(accel, *_ACCEL_RANGE_MPS2), hastened(obs, curvature))

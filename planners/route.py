@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from odyssey_jax.geometry.frames import ratio
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
-from planners.tracking import arc
+from planners.tracking import arc, hastened
 
 _BEND_POINTS = 12  # an SD route turns at a single vertex, and a car takes about this many metres over it
 
@@ -31,4 +31,4 @@ class RouteFollower(Planner):
         accel = jnp.clip(
             jnp.minimum(speed, self.speed_mps) - obs.speed, -2 * self.accel_mps2, self.accel_mps2
         )
-        return memory, arc(obs, accel, ratio(2 * y, x * x + y * y))
+        return memory, arc(obs, accel, hastened(obs, ratio(2 * y, x * x + y * y)))

@@ -41,6 +41,11 @@ def arc(
     return jnp.stack([chord * jnp.cos(turn / 2), chord * jnp.sin(turn / 2), turn], axis=1)
 
 
+def hastened(obs: Observation, curvature: Values) -> Values:
+    """The controller takes a second to turn the wheel. Asking for as much again as is missing halves that."""
+    return curvature + (curvature - obs.acceleration[1] / jnp.maximum(obs.speed, 0.5) ** 2)
+
+
 def steering(
     offset: Values, heading: Values, curvature: Values, speed: Values, *, settle_s: float = 0.7
 ) -> Values:

@@ -1,6 +1,7 @@
 """A scene from above: its roads, its route, and the logged drive cut into sections."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -75,7 +76,7 @@ def draw_scene(axes: Axes, scene: Scene, outline: Outline) -> None:
         axes.plot(*points.T, linestyle="", **_DOT[label])
     (x, y), half = (xy.min(axis=0) + xy.max(axis=0)) / 2, np.ptp(xy, axis=0).max() / 2 + MARGIN_M
     axes.set(xlim=(x - half, x + half), ylim=(y - half, y + half), aspect="equal")
-    axes.set_title(scene.name, parse_math=False)
+    axes.set_title(textwrap.fill(scene.name, 48), parse_math=False)
     axes.tick_params(labelsize=8)
 
 
