@@ -169,7 +169,7 @@ def _draw(
         stage.sky, rays, cameras.width, cameras.height
     )
     if (exposure != np.eye(3, 4)).any():
-        matrices = colours.new_tensor(exposure).view(-1, 1, 1, 3, 4)
+        matrices = colours.new_tensor(exposure).reshape(-1, 1, 1, 3, 4)
         colours = sum((colours[..., i, None] * matrices[..., i, :3] for i in range(3)), matrices[..., 3])
     return (255 * colours.clamp_(0, 1)).to(torch.uint8)  # truncated, as in the release
 

@@ -80,6 +80,16 @@ def test_every_kind_of_node_renders_as_the_release_defines_it(stored, folder, ti
     assert not answer.images[0].any()
 
 
+def test_frames_with_several_cameras_get_their_own_colour_corrections(folder, device):
+    sensor, cameras = (
+        SplatSensor(gaussians=folder, fixer="off", device=device),
+        Cameras(names=("CAM_L0", "CAM_F0"), scale=0.05),
+    )
+    frames = list(logged_frames(SCENE, sensor.open(SCENE)))[5:7]
+    alone = torch.cat([sensor.render([frame], cameras).images for frame in frames])
+    assert (sensor.render(frames, cameras).images.short() - alone).abs().max() <= 1
+
+
 def test_actors_are_drawn_where_the_world_has_them_on_or_off_their_logs(folder):
     sensor = SplatSensor(gaussians=folder, fixer="off", device="cpu")
     frame = shifted(sensor.open(SCENE), tick=3, row=12)
