@@ -52,6 +52,7 @@ _NUMPY: list[Any] = [
     *((multiarray.scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
     (blank_array, "numpy.ndarray"),
     (np.ndarray, ""),
+    (lambda: b"", "builtins.bytes"),  # how protocol 2 spells the content of an empty array
     np.dtype,
     *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
 ]

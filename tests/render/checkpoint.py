@@ -202,6 +202,7 @@ def checkpoint_of(scene):
         "type": "VanillaGaussianSplattingModel",
         "sh_degree": 0,
         "scale_dim": 1,
+        "unused": np.zeros((0, 3)),
         "recon2world_translation": ANCHOR,
     }
     background |= {"omnire_calibration": calibration, "omnire_environment": torch.full((6, 4, 4, 3), 0.4)}
