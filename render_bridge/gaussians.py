@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
@@ -46,10 +46,14 @@ class Gaussians:
     def __getitem__(self, index: Any) -> "Gaussians":
         return Gaussians(*(values[index] for values in vars(self).values()))
 
+    def are_finite(self) -> Bool[Tensor, " gaussians"]:
+        """Which hold neither NaN nor infinity."""
+        sums = (values.sum(tuple(range(1, values.ndim))) for values in vars(self).values() if values.ndim > 1)
+        return sum(sums, self.opacities).isfinite()
+
     def finite(self) -> "Gaussians":
         """Without those that hold NaN or infinity. Training leaves a few, and they would draw nothing."""
-        sums = (values.sum(tuple(range(1, values.ndim))) for values in vars(self).values() if values.ndim > 1)
-        keep = sum(sums, self.opacities).isfinite()
+        keep = self.are_finite()
         return self if keep.all() else self[keep]
 
     def with_mirror_image(self) -> "Gaussians":

@@ -68,9 +68,9 @@ class Node:
                 return Blend(parts, weights[self._nearest_rows(stamps)])
             case "OmniReSMPLSubModel":
                 joints = self._tensor("joint_transforms")[self._nearest_rows(stamps), :, :3]
-                model = Skinned(
-                    self._gaussians(), self._tensor("lbs_weights"), joints, self._tensor("root_joint").view(3)
-                )
+                rest, root = self._gaussians(), self._tensor("root_joint").view(3)
+                kept = rest.are_finite()
+                model = Skinned(rest[kept], self._tensor("lbs_weights")[kept], joints, root)
                 model.at(0, np.eye(3))
                 return model
         raise InputError(f"its type {self.config['type']!r} is unknown")
@@ -116,7 +116,10 @@ class Node:
         network.deform(network.encode(torch.zeros(1, 3), 0.0))
         height_m = float(self._tensor("instance_size").view(3)[2])
         return Deformable(
-            self._gaussians(), network, height_m, np.where((times >= 0) & (times <= 1), times, np.nan)
+            self._gaussians().finite(),
+            network,
+            height_m,
+            np.where((times >= 0) & (times <= 1), times, np.nan),
         )
 
     def _network(self, embedding: Tensor, config: Mapping[str, Any]) -> Network:
