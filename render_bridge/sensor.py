@@ -72,6 +72,9 @@ class SplatSensor:
         device = dlpack.shared_device() if self._wanted_device is None else torch.device(self._wanted_device)
         if device.type == "cuda":
             import_extra("gsplat", "cuda")
+            from render_bridge.raster.cuda import load_kernels
+
+            load_kernels()
         return device
 
     @functools.cached_property

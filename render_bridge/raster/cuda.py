@@ -4,6 +4,10 @@
 actors, so the pieces are gathered into camera frames first, and only what lands on an image is coloured.
 """
 
+import importlib
+import os
+import shutil
+import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,6 +19,7 @@ from jaxtyping import Float, Int
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
+from odyssey_jax.errors import InputError
 from render_bridge.gaussians import Gaussians
 from render_bridge.raster.views import BLUR_PX2, NEAR_M, TILE, Part, View
 
@@ -29,6 +34,17 @@ class _Splats(NamedTuple):
     conics: Float[Tensor, "splats 3"]
     colours: Float[Tensor, "splats 3"]
     opacities: Float[Tensor, " splats"]
+
+
+def load_kernels() -> None:
+    """gsplat compiles them on first use. Without a compiler it only prints a line, and fails later."""
+    if not shutil.which("ninja"):  # pip puts it beside Python, whose environment need not be activated
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    if importlib.import_module("gsplat.cuda._backend")._C is None:
+        raise InputError(
+            "gsplat needs the CUDA toolkit to compile its kernels: put nvcc on PATH or set CUDA_HOME. "
+            "To render on the CPU instead, set CUDA_VISIBLE_DEVICES to nothing"
+        )
 
 
 def rasterize(views: Sequence[View], width: int, height: int) -> Float[Tensor, "views height width 4"]:

@@ -1,5 +1,8 @@
 """The code around gsplat's kernels, on a CPU. Its references and our compositor stand in for the kernels."""
 
+import shutil
+import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import gsplat
@@ -9,6 +12,8 @@ import torch
 from gsplat.cuda import _torch_impl as reference
 from scipy.spatial.transform import Rotation
 
+from odyssey_jax.errors import InputError
+from render_bridge import SplatSensor
 from render_bridge.raster import cpu, cuda, kernels
 from render_bridge.raster.views import Chunks, Part, View
 from render_bridge.rig import Rig, rigid
@@ -60,3 +65,18 @@ def test_views_with_their_own_pieces_and_lenses_match_the_cpu(batch_gaussians, m
     images = cuda.rasterize(views, 75, 43)
     assert (images - cpu.rasterize(views, 75, 43)).abs().max() <= 1 / 255
     assert images[:3, ..., 3].mean() > 0.1 and not images[3].any()
+
+
+@pytest.fixture
+def one_gpu(monkeypatch):
+    """What torch and gsplat would say on a machine with a GPU and no CUDA toolkit."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setitem(sys.modules, "gsplat.cuda._backend", SimpleNamespace(_C=None))
+
+
+def test_gsplat_is_shown_its_ninja_and_a_missing_compiler_is_named(one_gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match="put nvcc on PATH"):
+        SplatSensor(device="cuda").settings()
+    assert shutil.which("ninja")
