@@ -14,7 +14,8 @@ _MOST_FOR_JAX = 0.7  # of the GPU, held but unused
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
     """The same memory, which the caller must not write to again. JAX's stream waits for torch's."""
-    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+    with torch.cuda.device_of(tensor):  # torch exports only from its current GPU
+        return jax.dlpack.from_dlpack(tensor.detach().contiguous())
 
 
 def to_torch(array: jax.Array) -> torch.Tensor:
@@ -25,6 +26,17 @@ def to_torch(array: jax.Array) -> torch.Tensor:
 def leave_room() -> None:
     """Ask JAX to take GPU memory as it needs it. This has no effect once JAX has started."""
     os.environ.setdefault(SETTING, "false")
+
+
+def check_exportable(device: torch.device) -> None:
+    """Refuse a GPU from which torch would hand over no images."""
+    if not torch.cuda.is_available():
+        raise InputError(f"the cameras cannot use {device}: torch sees no GPU")
+    if device.index not in (None, torch.cuda.current_device()):
+        raise InputError(
+            f"the cameras cannot use {device}: torch shares memory only from its current GPU. "
+            f"Call torch.cuda.set_device({device.index}) first, or set CUDA_VISIBLE_DEVICES"
+        )
 
 
 def shared_device() -> torch.device:

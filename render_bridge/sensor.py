@@ -71,6 +71,7 @@ class SplatSensor:
         """Where the images are."""
         device = dlpack.shared_device() if self._wanted_device is None else torch.device(self._wanted_device)
         if device.type == "cuda":
+            dlpack.check_exportable(device)
             import_extra("gsplat", "cuda")
             from render_bridge.raster.cuda import load_kernels
 

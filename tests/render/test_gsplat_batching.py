@@ -80,3 +80,11 @@ def test_gsplat_is_shown_its_ninja_and_a_missing_compiler_is_named(one_gpu, monk
     with pytest.raises(InputError, match="put nvcc on PATH"):
         SplatSensor(device="cuda").settings()
     assert shutil.which("ninja")
+
+
+def test_a_gpu_that_cannot_hand_over_images_is_refused(one_gpu, monkeypatch):
+    with pytest.raises(InputError, match=r"set_device\(1\)"):
+        SplatSensor(device="cuda:1").settings()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="torch sees no GPU"):
+        SplatSensor(device="cuda").settings()
