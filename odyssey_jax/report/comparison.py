@@ -37,16 +37,21 @@ def differences(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def interval(values: Float[np.ndarray, " pairs"]) -> Sequence[float]:
-    """The 95% percentile bootstrap interval of the mean. Its seed is fixed, so that a report repeats."""
-    from scipy.stats import bootstrap  # slow to import, and only comparisons need it
+    """The 95% bootstrap interval of the mean. Its seed is fixed, so that a report repeats.
 
-    if len(values) < MIN_PAIRS:
+    Plain percentiles are too narrow for few pairs, so they are expanded by as much as Student's t asks.
+    """
+    from scipy.stats import bootstrap, norm, t  # slow to import, and only comparisons need it
+
+    if (count := len(values)) < MIN_PAIRS:
         return np.nan, np.nan
+    sigmas = np.sqrt(count / (count - 1)) * t.ppf(0.975, count - 1)
     return bootstrap(
         (values,),
         np.mean,
         n_resamples=RESAMPLES,
-        batch=max(_DRAWS_AT_ONCE // len(values), 1),
+        batch=max(_DRAWS_AT_ONCE // count, 1),
+        confidence_level=1 - 2 * norm.sf(sigmas),
         method="percentile",
         random_state=np.random.default_rng(0),
     ).confidence_interval

@@ -97,6 +97,12 @@ def test_the_interval_is_that_of_the_paired_t_test_for_many_normal_pairs():
     assert [found["low"], found["high"]] == approx(expected, abs=0.02)
 
 
+def test_the_interval_is_as_wide_as_students_for_few_normal_pairs():
+    values = scipy.stats.norm.ppf((np.arange(10) + 0.5) / 10)
+    expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    assert list(comparison.interval(values)) == approx(expected, rel=0.05)
+
+
 def test_a_clip_shows_each_collision_where_the_score_found_it(faster):
     collisions = faster.events.query("rule == 'collision'")
     assert len(collisions)
