@@ -58,7 +58,7 @@ def write_report(archives: Sequence[Archive], path: Path, players: int | None) -
 
     ranked = _ranked(episodes, pairs)
     if players is None:
-        players = len(ranked) if len(episodes[base]) <= SMALL_RUN else PLAYERS * len(runs)
+        players = len(ranked) if max(map(len, episodes.values())) <= SMALL_RUN else PLAYERS * len(runs)
     clips, absences = _clips(runs, ranked, players)
     shown = ranked[(ranked.index < MAX_ROWS) | ranked.index.isin(list(clips))]
     numbers = {index: number for number, index in enumerate(clips)}

@@ -176,6 +176,11 @@ def test_a_large_run_embeds_its_worst_episodes(unbroken, tmp_path):
     assert len(episodes) == 200
     assert {int(one["scene"]) for one in episodes if one["clip"] is not None} == set(range(184, 200))
 
+    with writing(tmp_path / "one", dataclasses.replace(small.manifest, scenes=many[:1])) as store:
+        store.add(dataclasses.replace(record, row=record.row | {"scene": "0"}))
+    oj.load_results(tmp_path / "one").report(tmp_path / "both.html", others=oj.load_results(tmp_path))
+    assert sum(one["clip"] is not None for one in data_of(tmp_path / "both.html")["episodes"]) == 32
+
 
 def test_a_report_that_fails_loses_nothing(command, assert_same_rows, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(archive, "episode_clip", lambda *_: 1 / 0)
