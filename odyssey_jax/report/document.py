@@ -216,6 +216,7 @@ def about(label: str, archive: Archive, *, named: bool) -> str:
         f"inputs: {sheet['inputs'] or 'none'}",
         f"perception: {sheet['perception']}",
         sheet["sensor"],
+        f"Fixer: {sheet['fixer']}" if sheet["fixer"] else "",
         f"seed {manifest.configuration['seed']}",
     ]
     return f"{label}: " * named + " · ".join(filter(None, facts))
@@ -231,6 +232,10 @@ def _notices(runs: Mapping[str, Archive], pairs: Mapping[str, pd.DataFrame]) -> 
         for column in "rules", "perception":
             if (theirs := results.summary[column][0]) != (ours := first.summary[column][0]):
                 yield f"Scores do not compare across {column}: {base} has {ours}, and {label} {theirs}."
+        models, other_models = (runs[one].manifest.configuration["traffic"] for one in (base, label))
+        for react, model in models.items():
+            if other_models.get(react, model) != model:
+                yield f"The traffic {react} has other settings in {label} than in {base}."
         if len(pairs[label]) < (most := max(len(first.runs), len(results.runs))):
             yield (
                 f"Only {len(pairs[label])} of {most} episodes of {base} and {label} are paired. "
@@ -258,6 +263,9 @@ def _breakdowns(runs: Mapping[str, Archive]) -> str:
         tags = {name: scene.tags for name, scene in archive.listed.items()}
         lost[label] = breakdown.by_penalty(archive.results.runs, archive.results.events)
         tagged[label] = breakdown.by_tag(archive.results.runs, tags)
+    columns = [
+        (label, react) for label, archive in runs.items() for react in archive.results.summary["react"]
+    ]
     clicking = "Small numbers count the episodes, and a click on a name lists them."
     cards = (
         (
@@ -270,7 +278,7 @@ def _breakdowns(runs: Mapping[str, Archive]) -> str:
         ("tags", "RouteDS, by tag", tagged, "A scene may have several tags.", "These scenes have no tags."),
     )
     return "".join(
-        card(name, title, tables.bars(found, name), f"{caption} {clicking}")
+        card(name, title, tables.bars(found, name, columns), f"{caption} {clicking}")
         if any(map(len, found.values()))
         else card(name, title, "", empty)
         for name, title, found, caption, empty in cards

@@ -1,7 +1,7 @@
 """The tables of a report that need no script, as HTML. All text is escaped here."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 import pandas as pd
@@ -75,11 +75,10 @@ def differences(compared: Runs) -> str:
     return _table(["run", "traffic"], [*METRICS, "pairs", "better", "worse"], rows)
 
 
-def bars(breakdowns: Runs, among: str) -> str:
+def bars(breakdowns: Runs, among: str, columns: Sequence[tuple[str, str]]) -> str:
     """A row for each tag or penalty, and a bar for each run and traffic mode, from `breakdown`'s tables."""
     table, lost = pd.concat(breakdowns, names=["run"]), among == "penalties"
     values, counts = (table.iloc[:, column].astype(float) for column in range(2))
-    columns = list(dict.fromkeys(table.index.droplevel(1)))
     most, tone = (values.max(), "bad") if lost else (100.0, "accent")
     rows = []
     for name in values.groupby(level=1).mean().sort_values(ascending=not lost, kind="stable").index:

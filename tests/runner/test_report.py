@@ -182,6 +182,24 @@ def test_a_large_run_embeds_its_worst_episodes(unbroken, tmp_path):
     assert sum(one["clip"] is not None for one in data_of(tmp_path / "both.html")["episodes"]) == 32
 
 
+def test_a_comparison_shows_a_flawless_run_and_how_it_was_made(results, unbroken, tmp_path):
+    store = Store(unbroken)
+    record = store.read(store.manifest.episodes[0])
+    changes = {"traffic": {"nr": {"gap": 2}}, "sensor": {"name": "splats", "fixer": "random <weights>"}}
+    manifest = dataclasses.replace(
+        store.manifest,
+        agent="flawless",
+        scenes=store.manifest.scenes[:1],
+        configuration=store.manifest.configuration | changes,
+    )
+    with writing(tmp_path, manifest) as flawless:
+        flawless.add(dataclasses.replace(record, row=record.row | {"RouteDS": 100.0}, events=[]))
+    results.report(tmp_path / "both.html", others=oj.load_results(tmp_path), players=0)
+    page = (tmp_path / "both.html").read_text(encoding="utf-8")
+    assert "flawless · nr" in re.search(r'id="penalties".*?</thead>', page)[0]
+    assert "Fixer: random &lt;weights&gt;" in page and "traffic nr has other settings in flawless" in page
+
+
 def test_a_report_that_fails_loses_nothing(command, assert_same_rows, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(archive, "episode_clip", lambda *_: 1 / 0)
     assert main(command(tmp_path)) == 0
