@@ -38,6 +38,7 @@ _STYLE = {
     "lights": [style.LIGHT_COLOURS[light] for light in Light],
     "viewM": style.VIEW_M,
     "eventTicks": style.EVENT_TICKS,
+    "contactRules": style.CONTACT_RULES,
     "egoSize": (EGO_LENGTH_M, EGO_WIDTH_M),
     "planPoses": SKETCH_POSES,
     "planTicks": SKETCH_TICKS,

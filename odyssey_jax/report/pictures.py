@@ -59,7 +59,8 @@ class BirdsEye:
         tables, none = self._clip.tables, np.zeros((0, 8))
         ego, boxes = tables["ego"], tables.get("boxes", none)
         recent = [event for event in self._events if 0 <= tick - event["tick"] < style.EVENT_TICKS]
-        marked, boxes = {self._clip.actors.get(e["other"]) for e in recent}, boxes[boxes[:, 0] == tick]
+        marked = {self._clip.actors.get(e["other"]) for e in recent if e["rule"] in style.CONTACT_RULES}
+        boxes = boxes[boxes[:, 0] == tick]
         colours = [
             style.ALARM if a in marked else style.ACTOR_COLOURS[ActorKind(k)] for a, k in boxes[:, 1:3]
         ]

@@ -34,4 +34,5 @@ ACTOR_COLOURS = dict.fromkeys(ActorKind, "#b08d57") | {
 }
 LIGHT_COLOURS = {Light.UNKNOWN: None, Light.GREEN: "#1a9850", Light.YELLOW: "#e8b000", Light.RED: ALARM}
 VIEW_M = 90.0  # across the shorter side of a view that follows the ego
+CONTACT_RULES = ("collision", "contact")  # the events whose `other` is an actor, and not a roadblock
 EVENT_TICKS = 15  # how long the other party of a contact stays marked

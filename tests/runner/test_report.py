@@ -21,6 +21,7 @@ import odyssey_jax as oj
 from odyssey_jax.cli.main import main
 from odyssey_jax.report import archive, breakdown, comparison, style
 from odyssey_jax.report.clip import Clip
+from odyssey_jax.report.pictures import BirdsEye
 from odyssey_jax.runner.configuration import plain
 from odyssey_jax.runner.store import Store, writing
 from tests.runner.drivers import Fragile, evaluate
@@ -239,6 +240,14 @@ def test_pictures_and_videos(results, unbroken, scenes, tmp_path):
     oj.Episode.from_log(scenes[0]).save(tmp_path / "log.mp4", time_s=(scenes[0].rows - 10) / 10)
     with av.open(tmp_path / "log.mp4") as video:
         assert [frame.time for frame in video.decode(video=0)] == approx(np.arange(10) / 10)
+
+
+@pytest.mark.parametrize(("rule", "red"), [("contact", True), ("red_light", False)])
+def test_an_actor_with_a_roadblocks_id_turns_red_only_in_a_contact(rule, red):
+    tables = {"ego": np.array([[0.0, -20, 0, 0]]), "boxes": np.array([[0.0, 0, 0, 9, -20, 0, 4, 2]])}
+    event = {"rule": rule, "tick": 0, "other": "7", "detail": "", "factor": 1}
+    image = BirdsEye(Clip((0, 0), tables, {"7": 0}), [event], "").image(0)
+    assert np.isclose(image / 255, to_rgb(style.ALARM), atol=0.003).all(axis=2).any() == red
 
 
 @pytest.fixture(scope="module")

@@ -109,7 +109,8 @@ class BirdsEye {
     const { style } = this;
     const { boxes } = this.clip.tables;
     const recent = this.events.filter((event) => event.tick <= tick && tick < event.tick + style.eventTicks);
-    const marked = recent.map((event) => this.clip.actors[event.other]);
+    const contacts = recent.filter((event) => style.contactRules.includes(event.rule));
+    const marked = contacts.map((event) => this.clip.actors[event.other]);
     for (const row of this.rowsAt[tick]) {
       const [, actor, kind, , , , length, width] = boxes[row];
       const next = boxes[row + 1]?.[1] === actor && boxes[row + 1][0] === tick + 1 ? row + 1 : row;
