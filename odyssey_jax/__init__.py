@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from odyssey_jax.errors import InputError
     from odyssey_jax.metrics.score import Score, score
     from odyssey_jax.metrics.tally import penalties
+    from odyssey_jax.pseudo.scoring import score_plans
     from odyssey_jax.report.display import Episode, Results
     from odyssey_jax.rules import Rules
     from odyssey_jax.runner.host_planner import Batch, HostPlanner
@@ -37,6 +38,7 @@ _EXPORTS = {
     "errors": ("InputError",),
     "metrics.score": ("Score", "score"),
     "metrics.tally": ("penalties",),
+    "pseudo.scoring": ("score_plans",),
     "report.display": ("Episode", "Results"),
     "rules": ("Rules",),
     "runner.host_planner": ("Batch", "HostPlanner"),

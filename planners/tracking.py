@@ -15,7 +15,7 @@ from odyssey_jax.world.interfaces import Observation, Plan
 SPEED_LEAD_S = 1.1  # a plan this many seconds of acceleration faster than the ego commands that acceleration
 ACCEL_LAG_TICKS = 3
 MAX_CURVATURE = 0.3  # 1/m
-_TIMES = 0.5 * np.arange(1, 9, dtype=np.float32)
+PLAN_TIMES = 0.5 * np.arange(1, 9, dtype=np.float32)
 
 
 def arc(
@@ -35,7 +35,7 @@ def arc(
     change = max_jerk * DT * jnp.where(obs.tick < WARMUP_TICKS + 3, 0.5, 1.0)
     command = now + ACCEL_LAG_TICKS * jnp.clip((accel - now) / 2, -change, change)
     speed = jnp.maximum(obs.speed + SPEED_LEAD_S * command, min_speed)
-    travel = speed * _TIMES
+    travel = speed * PLAN_TIMES
     turn = jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE) * travel
     chord = travel * jnp.sinc(turn / (2 * jnp.pi))
     return jnp.stack([chord * jnp.cos(turn / 2), chord * jnp.sin(turn / 2), turn], axis=1)

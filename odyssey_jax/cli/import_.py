@@ -121,10 +121,51 @@ def sumo(source: Path, /, *, out: Path, osm: Path | None = None, vehicles: tuple
     return batch.finish()
 
 
+def openscene(
+    source: Path, /, *, maps: Path, out: Path, split: Path | None = None, synthetic: Path | None = None
+) -> int:
+    """NAVSIM's logs and synthetic scenes. Each token becomes a scene, for `odyssey pseudo`.
+
+    Args:
+        source: A .pkl file, or a folder that is searched for them, such as navsim_logs/test.
+        maps: The unpacked nuplan-maps-v1.1.zip.
+        out: The folder for the scene files.
+        split: A split file of NAVSIM, such as navtest.yaml. Default: windows of 14 frames, end to end.
+        synthetic: The synthetic_scene_pickles of a two-stage split, unless they lie within SOURCE.
+    """
+    from odyssey_jax.errors import InputError
+    from odyssey_jax.runner.manifest import some
+    from odyssey_jax.scene.file import find_files
+    from odyssey_jax.sources.nuplan.city import Maps
+    from odyssey_jax.sources.openscene.scenes import read_file
+    from odyssey_jax.sources.openscene.split import Split, read_split
+
+    wanted, cities = Split() if split is None else read_split(split), Maps(maps)
+    paths = {
+        path.resolve(): path for one in (source, synthetic) if one for path in find_files(one, ["*.pkl"])
+    }
+    batch, found = Batch(out), set[str]()
+    for path in paths.values():
+        with batch.reading(path):
+            for token, read in read_file(path, wanted, cities):
+                if len(found) != wanted.max_scenes:
+                    found.add(token)
+                    with batch.reading(path):
+                        batch.save(read(), path)
+    named = dict.fromkeys([*(wanted.tokens or ()), *wanted.grouped] if wanted.max_scenes is None else ())
+    with batch.reading(split or source):
+        if not found:
+            raise InputError("it matches no scene" if split else "no log has 14 frames with a route")
+        if absent := [token for token in named if token not in found]:
+            raise InputError(f"{len(absent)} of its {len(named)} scenes were not found: {some(absent)}")
+    return batch.finish()
+
+
 FORMATS: dict[str, Callable[..., int]] = {
     "scenarionet": scenarionet,
     "nuplan": nuplan,
     "odyssey": odyssey,
+    "openscene": openscene,
     "av2": av2,
     "sumo": sumo,
 }

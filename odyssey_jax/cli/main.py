@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from odyssey_jax.cli import eval, generate, import_, inspect, merge, report, rescore
+from odyssey_jax.cli import eval, generate, import_, inspect, merge, pseudo, report, rescore
 from odyssey_jax.errors import InputError
 
 ENTRY_POINTS = "odyssey_jax.commands"
@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "merge": merge.run,
     "report": report.run,
     "rescore": rescore.run,
+    "pseudo": pseudo.run,
 }
 
 

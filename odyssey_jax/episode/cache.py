@@ -9,13 +9,15 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from odyssey_jax.world.sizes import narrow
 from odyssey_jax.world.tables import World
+
+T = TypeVar("T")
 
 MAX_TABLE_BYTES = 4 * 2**30  # beyond this, the tables used longest ago are deleted
 
@@ -34,14 +36,19 @@ def keep_compilations() -> None:
 
 
 def cached_world(key: str, build: Callable[[], World]) -> World:
+    """`cached_tables` for a World."""
+    return cached_tables(World, "worlds", key, build)
+
+
+def cached_tables(kind: type[T], shelf: str, key: str, build: Callable[[], T]) -> T:
     """The tables stored under `key` by this very code, or else `build()`. A failing cache is only slower."""
-    path = folder() / "worlds" / f"{hashlib.sha256((key + _source_hash()).encode()).hexdigest()[:32]}.npz"
+    path = folder() / shelf / f"{hashlib.sha256((key + _source_hash()).encode()).hexdigest()[:32]}.npz"
     with (
         contextlib.suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile),
         np.load(path) as arrays,
     ):
         os.utime(path)
-        return _table(World, arrays, "")
+        return _table(kind, arrays, "")
     world = jax.tree.map(narrow, build())
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,11 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
+    stand_ins: Mapping[tuple[str, str], Any]
+
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in self.stand_ins:
+            return self.stand_ins[module, name]
         current = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
         if (current, name) not in _ALLOWED:
             raise InputError(
@@ -50,12 +55,19 @@ class _Unpickler(pickle.Unpickler):
         return _ALLOWED[current, name]
 
 
-def load_pickle(path: Path, *, max_bytes: int = MAX_PICKLE_BYTES) -> Any:
-    """The pickle's content. An InputError gives the cause, and the caller names the file."""
+def load_pickle(
+    path: Path, *, max_bytes: int = MAX_PICKLE_BYTES, stand_ins: Mapping[tuple[str, str], Any] | None = None
+) -> Any:
+    """The pickle's content. An InputError gives the cause, and the caller names the file.
+
+    `stand_ins` are harmless classes that take the place of foreign ones, by module and name.
+    """
     check_file(path, max_bytes=max_bytes)
     with path.open("rb") as stream:
+        unpickler = _Unpickler(stream)
+        unpickler.stand_ins = stand_ins or {}
         try:
-            return _Unpickler(stream).load()
+            return unpickler.load()
         except InputError:
             raise
         except Exception as error:  # a damaged pickle can raise anything

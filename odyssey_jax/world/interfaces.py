@@ -85,6 +85,10 @@ class Planner(struct.PyTreeNode):
         """The next memory, and future rear-axle poses (x, y, heading) that are `plan_dt` apart."""
         raise InputError(f"the planner {type(self).__name__} has no method plan(memory, obs)")
 
+    def _whole_plan(self, memory: Any, obs: Observation) -> Plan:
+        """The plan for 4 s without replanning. It differs where `plan` means only its first tick."""
+        return self.plan(memory, obs)[1]
+
 
 class FunctionPlanner(Planner):
     """A bare function of the observation."""

@@ -135,7 +135,7 @@ class Agent(HostPlanner):
 
 def _introduction(scene: Scene) -> Message:
     """What a nuPlan planner is told once."""
-    on_nuplan_map = scene.provenance.get("source") in ("nuplan", "odyssey")
+    on_nuplan_map = scene.provenance.get("source") in ("nuplan", "odyssey", "openscene")
     connectors = [signal.connector for signal in scene.signals]
     return {
         "map": scene.provenance.get("map") if on_nuplan_map else None,

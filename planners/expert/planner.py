@@ -19,7 +19,7 @@ from planners.expert.others import TIMES, Others, Tracks, cuts_in, leads, no_tra
 from planners.expert.paces import PACES, Pace, drive
 from planners.expert.parameters import Costs, Style
 from planners.expert.steering import join, overdriven
-from planners.tracking import arc
+from planners.tracking import PLAN_TIMES, arc
 
 # Which of the nearest lanes each path leads into, and to which side of its centreline.
 PATH_LANES, PATH_SIDES = np.array([0, 0, 0, 1, 2]), np.array([0, 1, -1, 0, 0], np.float32)
@@ -57,21 +57,28 @@ class Expert(Planner):
         return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False))
 
     def plan(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan]:
+        return self._choose(memory, obs)[:2]
+
+    def _whole_plan(self, memory: Memory, obs: Observation) -> Plan:
+        return self._choose(memory, obs)[2]
+
+    def _choose(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan, Plan]:
+        """The next memory, the arc that drives the best proposal's first tick, and that proposal's poses."""
         yaw_rate = -obs.velocity[1] / REAR_AXLE_TO_CENTER_M
         tracks, lanes = track(memory.tracks, obs, yaw_rate), read_lanes(obs, self.style)
         others, places = watch(tracks, obs, lanes)
         lanes, places = take((lanes, places), PATH_LANES)
 
-        def propose(lane: Lane, place: Place, side: Values) -> tuple[Array, Array, Array]:
+        def propose(lane: Lane, place: Place, side: Values) -> tuple[Array, Array, Array, Path, Array]:
             offsets, path, curvature = join(lane, side, obs.speed, self.style)
             ahead = leads(others, place, lane.path, offsets)
             motion, accel = jax.vmap(lambda pace: drive(lane, pace, ahead, obs, self.style))(PACES)
             cost = jax.vmap(lambda motion: self._danger(path, motion, others))(motion)
             cost += jax.vmap(lambda pace, motion: self._pace_cost(lane, pace, motion))(PACES, motion)
             rude = cuts_in(others, place, obs.speed, self.style.headway_s / 2)
-            return cost + self._path_cost(lane, side, rude, memory), accel[:, 0], curvature
+            return cost + self._path_cost(lane, side, rude, memory), accel[:, 0], curvature, path, motion.arc
 
-        cost, accel, curvature = jax.vmap(propose)(lanes, places, jnp.asarray(PATH_SIDES))
+        cost, accel, curvature, paths, arcs = jax.vmap(propose)(lanes, places, jnp.asarray(PATH_SIDES))
         lane_y = lanes.path.y[:, 0]
         is_open = (PATH_LANES == 0) | (lanes.exists & (jnp.abs(lane_y) < NEXT_LANE_M[1]))
         path, row = jnp.divmod(jnp.argmin(jnp.where(is_open[:, None], cost, jnp.inf)), cost.shape[1])
@@ -80,7 +87,9 @@ class Expert(Planner):
         # One tick's alarm is often a flicker of the forecast, so comfort is given up only on the second.
         jerk = pace._replace(hard=pace.hard * memory.alarmed).jerk
         plan = arc(obs, accel[path, row], curvature, max_jerk=jerk, min_speed=-jnp.inf)
-        return Memory(tracks, lane_y[path], pace.hard > 0), plan
+        way, travel = take(paths, path), jnp.interp(PLAN_TIMES, TIMES, arcs[path, row])
+        poses = jnp.stack([way.sample(values, travel) for values in (way.x, way.y, way.heading)], axis=1)
+        return Memory(tracks, lane_y[path], pace.hard > 0), plan, poses
 
     def _danger(self, path: Path, motion: Motion, others: Others) -> Values:
         """The worst moment with each actor, added up. Sooner and faster is worse."""

@@ -1,0 +1,172 @@
+"""`odyssey pseudo`."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import tyro
+
+from odyssey_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from odyssey_jax.pseudo.run import Outcome
+    from odyssey_jax.pseudo.views import Photographed, Rendered
+    from odyssey_jax.runner.records import Failure
+
+_FAILURES_SHOWN = 10
+_SHORT = {
+    "no_at_fault_collisions": "NC",
+    "drivable_area_compliance": "DAC",
+    "driving_direction_compliance": "DDC",
+    "traffic_light_compliance": "TLC",
+    "ego_progress": "EP",
+    "time_to_collision_within_bound": "TTC",
+    "lane_keeping": "LK",
+    "history_comfort": "HC",
+    "two_frame_extended_comfort": "EC",
+    "comfort": "C",
+}
+
+
+def run(
+    scenes: tyro.conf.Positional[tuple[Path, ...]] = (),
+    *,
+    planner: str,
+    out: Path | None = None,
+    stages: Literal[1, 2] | None = None,
+    metric: Literal["epdms", "pdms"] = "epdms",
+    traffic: Literal["nr", "r"] | None = None,
+    split: Path | None = None,
+    every: Annotated[float | None, tyro.conf.arg(metavar="SECONDS")] = None,
+    seed: int = 0,
+    images: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = (),
+    gaussians: Path | None = None,
+    fixer: str | None = None,
+    jpeg: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
+) -> int:
+    """Score a planner as NAVSIM does: on single 4 s plans, in one stage or two.
+
+    Args:
+        scenes: Scene files or folders. Without any, the bundled scenes.
+        planner: A built-in name such as log, route or stand; file.py:name; module:name; or agent.yaml.
+        out: A folder for NAVSIM's result CSV, which is named for the time.
+        stages: The default is 2, where the scenes, the metric and the traffic allow it.
+        metric: That of NAVSIM v2 or of v1.
+        traffic: Replayed or reactive. The default is nr for one stage; two stages are always r.
+        split: A split file of NAVSIM. Every scene that it names must be there.
+        every: The time between samples of a long scene. The default is 0.5 for one stage and 50 for two.
+        seed: For the planner's random keys.
+        images: For a camera planner on scenes from OpenScene, a folder of sensor_blobs. It may be repeated.
+        gaussians: Otherwise, the folder of the scenes' reconstructions. The default is schematic.
+        fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        jpeg: Pass rendered images through JPEG once.
+    """
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a PyTorch planner shares the GPU
+
+    from rich.console import Console
+    from rich.progress import track
+
+    from odyssey_jax.api import BUNDLED
+    from odyssey_jax.episode.cache import keep_compilations
+    from odyssey_jax.pseudo import run as running
+    from odyssey_jax.pseudo.asking import Asker
+    from odyssey_jax.pseudo.schedule import schedule
+    from odyssey_jax.runner.configuration import versions
+    from odyssey_jax.runner.host_planner import HostPlanner
+    from odyssey_jax.runner.planner_lookup import resolve_planner
+    from odyssey_jax.runner.roster import roster
+    from odyssey_jax.sources.openscene.split import read_split
+
+    wanted = None if split is None else read_split(split)
+    plan = schedule(
+        roster(scenes or BUNDLED), split=wanted, metric=metric, traffic=traffic, stages=stages, every_s=every
+    )
+    if out is not None:
+        out.mkdir(parents=True, exist_ok=True)
+        if not os.access(out, os.W_OK):
+            raise InputError(f"--out {out}: this folder cannot be written to")
+    keep_compilations()
+    with contextlib.ExitStack() as stack:
+        driver, console = resolve_planner(planner), Console(stderr=True)
+        if isinstance(driver, HostPlanner):
+            stack.callback(driver.close)
+        if source := _image_source(driver, images, {"gaussians": gaussians, "fixer": fixer, "jpeg": jpeg}):
+            stack.callback(source.close)
+        asker = Asker(driver, seed=seed, images=source)
+        parts = track(plan.parts, "Scoring", console=console, transient=True, disable=not console.is_terminal)
+        outcome = running.run(plan, asker, parts)
+    about = {
+        "planner": planner,
+        "inputs": [*driver.inputs, *getattr(driver, "_privileged", ())],
+        "sensor": source and source.settings(),
+        "metric": metric,
+        "traffic": plan.traffic,
+        "stages": plan.stages,
+        "seed": seed,
+        "versions": versions(),
+        "failures": {token: failure._asdict() for token, failure in asker.failures.items()},
+    }
+    saved = None if out is None else outcome.save(out, about)
+    _report(outcome, asker.failures, f"{planner}, {metric.upper()}, traffic {plan.traffic}", plan.stages)
+    if saved:
+        print(saved)
+    return 1 if asker.failures else 0
+
+
+def _image_source(
+    planner: Any, folders: tuple[Path, ...], options: dict[str, Any]
+) -> "Rendered | Photographed | None":
+    from odyssey_jax.pseudo.views import Photographed, Rendered
+    from odyssey_jax.runner.sensor import default_sensor
+
+    rendering = {name: value for name, value in options.items() if value}
+    if "cameras" not in planner.inputs:
+        if folders or rendering:
+            raise InputError("there are no images to give: the planner's inputs do not include 'cameras'")
+        return None
+    if folders:
+        if rendering:
+            raise InputError(
+                "--images takes NAVSIM's own images, so it does not go with options for rendering"
+            )
+        return Photographed(folders)
+    sensor, path = default_sensor(**rendering), rendering.get("gaussians")
+    files = [] if path is None else sorted(file for file in (path, *path.rglob("*")) if file.is_file())
+    return Rendered(
+        sensor, repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+    )
+
+
+def _report(outcome: "Outcome", failures: "dict[str, Failure]", title: str, stages: int) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    from odyssey_jax.runner.manifest import some
+
+    if outcome.left_out:
+        print(
+            f"odyssey: warning: too short, or without lawful starts: {some(outcome.left_out)}",
+            file=sys.stderr,
+        )
+    for token, failure in list(failures.items())[:_FAILURES_SHOWN]:
+        print(f"odyssey: {token}: {failure.status}: {failure.reason}", file=sys.stderr)
+    if len(failures) > _FAILURES_SHOWN:
+        print(f"odyssey: and {len(failures) - _FAILURES_SHOWN} more that are not valid", file=sys.stderr)
+    lines = {"first": "_stage_one", "second": "_stage_two", "both": " "} if stages == 2 else {"mean": ""}
+    rows, summary = outcome.table[: -len(lines)], outcome.table[-len(lines) :].to_dict("records")
+    names = [name for column in outcome.table for name in _SHORT if column in (name, f"{name}_stage_one")]
+    caption = f"{rows['valid'].sum()} of {len(rows)} samples are valid"
+    if stages == 2:
+        caption += f"; groups with too few starts: {outcome.dropped}"
+    headers = (Column(name, justify="right") for name in (*map(_SHORT.__getitem__, names), "score"))
+    table = Table("", *headers, title=Text(title), caption=caption, box=box.SIMPLE, padding=0)
+    for (label, suffix), row in zip(lines.items(), summary, strict=True):
+        values = [*(row.get(name + suffix) for name in names), row["score"]]
+        table.add_row(
+            label, *("" if value is None else f"{100 * value:.1f}".replace("nan", "-") for value in values)
+        )
+    Console().print(table)

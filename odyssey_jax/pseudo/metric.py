@@ -1,0 +1,88 @@
+"""PDMS and EPDMS: their subscores, and how these add up. Sources: arXiv 2406.15349 and 2506.04218."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from odyssey_jax.errors import InputError
+
+STEPS = 41  # states of a rollout, 0.1 s apart, from the present on
+FRAME_ROWS = 5  # NAVSIM's logs have two frames a second
+HISTORY_ROWS = 15
+MIN_PROGRESS_M = 5.0  # where nobody gets further, progress is not judged
+
+NC, DAC, DDC = "no_at_fault_collisions", "drivable_area_compliance", "driving_direction_compliance"
+TLC, EP, TTC = "traffic_light_compliance", "ego_progress", "time_to_collision_within_bound"
+LK, HC, EC, C = "lane_keeping", "history_comfort", "two_frame_extended_comfort", "comfort"
+
+Scores = dict[str, Float[np.ndarray, "..."]]
+
+
+class Metric(NamedTuple):
+    """One version of the score."""
+
+    name: str
+    columns: tuple[str, ...]  # in the order of NAVSIM's result file
+    factors: tuple[str, ...]
+    weights: tuple[tuple[str, int], ...]
+    forgivable: tuple[str, ...]  # by the human filter
+    actor_steps: int  # for how many steps the actors are known
+
+
+EPDMS = Metric(
+    name="epdms",
+    columns=(NC, DAC, DDC, TLC, EP, TTC, LK, HC, EC),
+    factors=(NC, DAC, DDC, TLC),
+    weights=((EP, 5), (TTC, 5), (LK, 2), (HC, 2), (EC, 2)),
+    forgivable=(NC, DAC, DDC, TLC, TTC, LK),
+    actor_steps=STEPS,
+)
+PDMS = Metric(
+    name="pdms",
+    columns=(NC, DAC, EP, TTC, C, DDC),
+    factors=(NC, DAC),
+    weights=((EP, 5), (TTC, 5), (C, 2)),
+    forgivable=(),
+    actor_steps=STEPS + 10,
+)
+
+
+def as_metric(name: str, traffic: str) -> Metric:
+    """The metric of this name, if it is defined in this kind of traffic."""
+    if name not in (EPDMS.name, PDMS.name):
+        raise InputError(f"the metric is 'epdms' or 'pdms', not {name!r}")
+    if traffic not in ("nr", "r"):
+        raise InputError(f"NAVSIM's traffic is 'nr' (replayed) or 'r' (reactive), not {traffic!r}")
+    if name == PDMS.name and traffic == "r":
+        raise InputError("PDMS has only replayed traffic: choose the traffic 'nr' or the metric 'epdms'")
+    return EPDMS if name == EPDMS.name else PDMS
+
+
+def multiplier(scores: Mapping[str, np.ndarray], metric: Metric) -> Float[np.ndarray, "..."]:
+    """The product of the subscores that can void a plan."""
+    return np.prod([scores[name] for name in metric.factors], axis=0)
+
+
+def total(scores: Mapping[str, np.ndarray], metric: Metric) -> Float[np.ndarray, "..."]:
+    """The multiplier times the weighted mean of the rest. A blank EC takes its weight with it.
+
+    >>> row = dict.fromkeys(EPDMS.columns, 1.0) | {NC: 0.5, TTC: 0.0}
+    >>> float(total(row, EPDMS)) == 0.5 * 11 / 16, float(total(row | {EC: np.nan}, EPDMS)) == 0.5 * 9 / 14
+    (True, True)
+    """
+    points = sum(weight * np.nan_to_num(scores[name]) for name, weight in metric.weights)
+    possible = sum(weight * ~((name == EC) & np.isnan(scores[name])) for name, weight in metric.weights)
+    return multiplier(scores, metric) * points / possible
+
+
+def ego_progress(
+    progress_m: np.ndarray, own_multiplier: np.ndarray, yardstick_m: np.ndarray | float, metric: Metric
+) -> Float[np.ndarray, "..."]:
+    """EP: progress as a share of the best that is safe. `yardstick_m` already has its multiplier."""
+    best = np.maximum(progress_m * own_multiplier, yardstick_m)
+    share = progress_m / np.maximum(best, MIN_PROGRESS_M)
+    if metric == PDMS:
+        return np.where(best > MIN_PROGRESS_M, share * own_multiplier, own_multiplier > 0)
+    return np.where(best > MIN_PROGRESS_M, np.minimum(share, 1), 1.0)

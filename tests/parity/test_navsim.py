@@ -1,0 +1,203 @@
+"""The rollout, comfort, PDM-Closed, the traffic and every subscore against NAVSIM's own outputs."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import odyssey_jax as oj
+from odyssey_jax.geometry.polyline import wrap
+from odyssey_jax.pseudo import comfort, judge, layout, rollout, stages
+from odyssey_jax.pseudo.atlas import out_of_frame
+from odyssey_jax.pseudo.fleet import reactive_tables
+from odyssey_jax.pseudo.metric import EP, EPDMS, PDMS, total
+from odyssey_jax.pseudo.tables import padded
+from odyssey_jax.pseudo.traffic import react
+from odyssey_jax.pseudo.window import cut
+from tests.parity.navsim_scenes import NOW, scenes_of
+
+TIED_SHARE = 0.03  # of the scenes, in which the order of NAVSIM's spatial index picks one of two leaders
+START = [3, 4, 5, 6, 7, 9]  # the entries of a state that a rollout starts from
+
+
+def as_motion(states):
+    x, y, _, vx, vy, ax, ay, steer, _, yaw_rate, _ = states.T
+    heading = np.unwrap(states[..., 2]).T.astype(np.float32)
+    return rollout.Motion(
+        x, y, heading, np.cos(heading), np.sin(heading), vx, np.hypot(vx, vy), ax, ay, steer, yaw_rate
+    )
+
+
+def pose_errors(local, frame, expected):
+    error = out_of_frame(np.asarray(local, float), frame.astype(float)) - expected[..., :3]
+    error[..., 2] = wrap(error[..., 2])
+    return np.abs(error)
+
+
+def test_rollouts(golden):
+    case = golden("pdm_rollouts")
+    references = np.asarray(rollout.references(case["plan"], plan_dt=0.5)).T
+    profile = jax.jit(rollout.fit_profile)(references.T)
+    assert_allclose(profile.speed.T, case["speed_profile"], rtol=0, atol=1e-3)
+    assert_allclose(profile.curvature.T, case["curvature_profile"], rtol=0, atol=1e-3)
+    for index, (state, expected) in enumerate(zip(case["initial_state"], case["states"], strict=True)):
+        assert pose_errors(references[index], state[:3], case["reference"][index]).max() < 1e-3
+        tracked = rollout.track(judge.filled(references[index][None]).T, state[START])
+        got = jax.tree.map(lambda series: np.asarray(series)[:, 0], tracked)
+        assert pose_errors(np.column_stack([got.x, got.y, got.heading]), state[:3], expected).max() < 1e-3
+        dynamics = np.column_stack([got.vx, got.ax, got.ay, got.steer, got.yaw_rate])
+        assert_allclose(dynamics, expected[:, [3, 5, 6, 7, 9]], rtol=0, atol=1e-3)
+        assert_allclose(np.diff(got.yaw_rate) / 0.1, expected[1:, 10], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("prefix", ["", "hc_"])
+def test_comfort(golden, prefix):
+    case = golden("comfort")
+    past = case["history"] if prefix else case["history"][:, :0]
+    whole = np.concatenate([past, case["states"]], axis=1)
+    whole[..., 2] = np.unwrap(whole[..., 2])
+
+    def one(motion, history):
+        values = comfort.signals(jax.tree.map(lambda series: series[:, None], motion), history)
+        return jax.numpy.stack(values)[..., 0], comfort.within_bounds(values)[:, 0]
+
+    motion = as_motion(whole[:, past.shape[1] :])
+    signals, passed = jax.jit(jax.vmap(one, (1, 0)))(motion, whole[:, : past.shape[1], [2, 5, 6]])
+    assert_allclose(signals, case[f"{prefix}signals"], rtol=0, atol=1e-3)
+    assert_array_equal(passed, case[f"{prefix}passed"])
+
+
+def test_extended_comfort(golden):
+    case = golden("comfort")
+    pair = as_motion(case["ec_previous"]), as_motion(case["ec_current"])
+    assert_allclose(jax.jit(comfort.differences)(*pair).T, case["ec_rms"], rtol=0, atol=1e-3)
+    assert_array_equal(comfort.extended_comfort(*pair), case["ec_passed"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_preparation():
+    """The map and PDM-Closed's ranking depend on neither the metric nor the traffic, so each is made once."""
+
+    def once(function, made):
+        def remembered(window, *arguments, **options):
+            if (key := (window.scene, *options.values())) not in made:
+                made[key] = function(window, *arguments, **options)
+            return made[key]
+
+        return remembered
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "road_table", "rank_proposals":
+            patch.setattr(judge, name, once(getattr(judge, name), {}))
+        yield
+
+
+@pytest.fixture(scope="module")
+def case(golden):
+    return golden("pdm_scenes")
+
+
+@pytest.fixture(scope="module")
+def scenes(case):
+    return list(scenes_of(case))
+
+
+@pytest.fixture(scope="module")
+def windows(scenes):
+    return [cut(scene, NOW) for scene in scenes]
+
+
+@pytest.fixture(scope="module")
+def pdm_agrees(case, windows):
+    """For each scene, whether all of PDM-Closed's scores and the poses of NAVSIM's choice are ours."""
+    agrees = []
+    for index, window in enumerate(windows):
+        course = layout.course_of(window)
+        expected = case["centerline"][index, : case["centerline_count"][index]]
+        assert_allclose(out_of_frame(course.centerline[:, :2], window.pose), expected, rtol=0, atol=2e-3)
+        assert_allclose(window.history[:, 1:], case["history"][index, :, 5:7], rtol=0, atol=1e-4)
+        drives, ranks = judge.rank_proposals(
+            window, course, judge.road_table(window, course, junctions_allowed=True)
+        )
+        error = pose_errors(drives[case["pdm_choice"][index]], window.pose, case["pdm_reference"][index])
+        agrees.append(error.max() < 2e-3 and np.abs(ranks - case["pdm_proposal_scores"][index]).max() < 1e-3)
+    return np.array(agrees)
+
+
+@pytest.fixture(scope="module")
+def traffic_agrees(case, windows):
+    """For each scene, whether the vehicles are where NAVSIM's are, under each plan."""
+    agrees = []
+    for index, window in enumerate(windows):
+        _, fleet, members = reactive_tables(window)
+        motion = rollout.track(
+            rollout.references(judge.filled(case["plan"][index]), plan_dt=0.5), window.start
+        )
+        states = np.asarray(react(padded(fleet), motion))[:, 1 : len(members) + 1, :, :4].transpose(
+            3, 1, 0, 2
+        )
+        slots = [int(window.scene.tracks[track].id) for track in window.actors.track[members]]
+        valid, expected = (
+            case["reactive_actor_valid"][index][:, slots],
+            case["reactive_actor_state"][index][:, slots],
+        )
+        poses = np.stack(
+            [states[..., 0], states[..., 1], np.arctan2(states[..., 3], states[..., 2])], axis=-1
+        )
+        error = pose_errors(poses, window.pose, expected)[valid]
+        agrees.append(np.array_equal(states[..., 4] > 0, valid) and error.max(initial=0) < 2e-3)
+    return np.array(agrees)
+
+
+def test_pdm_closed(pdm_agrees):
+    assert np.mean(~pdm_agrees) <= TIED_SHARE, np.flatnonzero(~pdm_agrees)
+
+
+def test_reactive_traffic(traffic_agrees):
+    assert np.mean(~traffic_agrees) <= TIED_SHARE, np.flatnonzero(~traffic_agrees)
+
+
+def compare(scores, columns, expected, stable, untied):
+    """Only progress may differ where PDM-Closed met a tie."""
+    for column, name in enumerate(columns):
+        used = stable & untied[:, None] if name == EP else stable
+        assert_allclose(
+            scores[name][used], expected[used, column], rtol=0, atol=1e-3 * (name == EP), err_msg=name
+        )
+
+
+@pytest.mark.parametrize(("name", "traffic"), [("replay", "nr"), ("reactive", "r")])
+def test_epdms(case, scenes, pdm_agrees, traffic_agrees, name, traffic):
+    stable = case[f"{name}_stable"] & (traffic_agrees | (traffic == "nr"))[:, None]
+    plain = oj.score_plans(scenes, case["plan"], traffic=traffic, human_filter=False)
+    compare(plain, EPDMS.columns[:8], case[f"{name}_subscores"], stable, pdm_agrees)
+    used = stable & pdm_agrees[:, None]
+    assert_allclose(plain["score"][used], case[f"{name}_score"][used], rtol=0, atol=1e-3)
+    filtered = oj.score_plans(scenes, case["plan"], traffic=traffic)
+    compare(filtered, EPDMS.columns[:8], case[f"{name}_filtered"], stable & stable[:, :1], pdm_agrees)
+
+
+def test_pdms(case, scenes, pdm_agrees):
+    scores = oj.score_plans(scenes, case["plan"], metric="pdms")
+    compare(scores, PDMS.columns, case["v1_subscores"], case["v1_stable"], pdm_agrees)
+    used = case["v1_stable"] & pdm_agrees[:, None]
+    assert_allclose(scores["score"][used], case["v1_score"][used], rtol=0, atol=1e-3)
+
+
+def test_two_stages(golden):
+    case, groups = golden("two_stage"), []
+
+    def with_total(subscores, expected):
+        score = total(dict(zip(EPDMS.columns, np.moveaxis(subscores, -1, 0), strict=True)), EPDMS)
+        assert_allclose(score, expected, rtol=0, atol=1e-4)
+        return np.concatenate([subscores, score[..., None]], axis=-1)
+
+    for index, used in enumerate(case["valid"]):
+        first = with_total(case["stage1_subscores"][index], case["stage1_score"][index])
+        second = with_total(case["stage2_subscores"][index][:, used], case["stage2_score"][index][:, used])
+        ends, starts = case["endpoint"][index].astype(float), case["start"][index][:, used].astype(float)
+        groups.append(stages.Scored(first, second, ends, starts))
+        assert_allclose(groups[-1].weights(), case["weight"][index][:, used], rtol=0, atol=1e-4)
+        assert_allclose(stages.summaries(groups[-1:])[2], case["group_combined"][index], rtol=0, atol=1e-4)
+    for got, name in zip(stages.summaries(groups), ("stage1", "stage2", "combined"), strict=True):
+        assert_allclose(got, case[f"summary_{name}"], rtol=0, atol=1e-4)
