@@ -48,7 +48,11 @@ class Motion(struct.PyTreeNode):
 
 @functools.partial(kernel, static_argnames="plan_dt")
 def references(plans: Float[Array, "plans poses 3"], *, plan_dt: float) -> Float[Array, "3 steps plans"]:
-    """The first 4 s of plans at every step, from the ego's own pose on."""
+    """The first 4 s of plans at every step, from the ego's own pose on.
+
+    NAVSIM unwraps headings from the ego's, where the closed loop unwraps them only among themselves.
+    """
+    plans = plans.at[:, 0, 2].set(wrap(plans[:, 0, 2]))
     return jax.vmap(lambda plan: lqr.resample(plan, plan_dt)[:STEPS])(plans).T
 
 

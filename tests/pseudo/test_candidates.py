@@ -53,6 +53,14 @@ def test_arrays_of_any_library_and_the_disks_cache_give_the_same(scene, monkeypa
     assert_same(oj.score_plans(scene, torch.tensor(PLANS, requires_grad=True)), wanted)
 
 
+def test_whole_turns_in_a_heading_change_nothing(scene):
+    wanted, turned = oj.score_plans(scene, PLANS), PLANS.copy()
+    turned[..., 2] %= 2 * np.pi
+    assert (turned[:, 0, 2] > np.pi).any()
+    for name, values in oj.score_plans(scene, turned).items():
+        assert_allclose(values, wanted[name], atol=1e-4, err_msg=name)
+
+
 def test_a_forgiven_subscore_reaches_the_total(scene):
     """With the roadblocks narrowed, the human is off the road too."""
     areas = tuple(
