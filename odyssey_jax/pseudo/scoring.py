@@ -21,6 +21,7 @@ from odyssey_jax.scene.types import Scene
 from odyssey_jax.scene.validation import validate
 
 JUDGES_KEPT = 256  # on the device, at about 2 MB each
+MAX_SPAN_S = 16.0  # more is a wrong `plan_dt`, as where 40 poses at 10 Hz meet the default
 
 _DIGESTS: "weakref.WeakKeyDictionary[Scene, str]" = weakref.WeakKeyDictionary()
 _JUDGES: dict[str, Judge] = {}  # the one used longest ago comes first
@@ -41,8 +42,9 @@ def score_plans(
 
     Args:
         scenes: One Scene or several.
-        plans: Rear-axle poses (x, y, heading) in the ego's frame, over at least 4 s, in a NumPy, JAX or
-            PyTorch array: (scenes, candidates, poses, 3), or (candidates, poses, 3) for all scenes alike.
+        plans: Rear-axle poses (x, y, heading) in the ego's frame, over 4 to 16 s and without the present,
+            in a NumPy, JAX or PyTorch array: (scenes, candidates, poses, 3), or (candidates, poses, 3)
+            for all scenes alike.
         row: The row of the log at which the plans start, or one for each scene.
         metric: "epdms" (NAVSIM v2) or "pdms" (v1).
         traffic: "nr" replays the log, and "r" is NAVSIM's reactive traffic.
@@ -59,7 +61,7 @@ def score_plans(
     listed: list[Any] = list(scenes) if isinstance(scenes, Iterable) else [scenes]
     if not listed or not all(isinstance(scene, Scene | Entry) for scene in listed):
         raise InputError("score_plans needs a Scene or several, as load_scenes gives them")
-    rows = _rows(row, len(listed))
+    rows, plan_dt = _rows(row, len(listed)), _seconds(plan_dt)
     plans = _batch(plans, len(listed), plan_dt, "plans")
     if previous is not None:
         if chosen != EPDMS:
@@ -124,7 +126,7 @@ def to_numpy(array: Any, name: str) -> np.ndarray:
         array = array.detach().float().cpu().numpy()
     try:
         return np.asarray(array, np.float32)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:  # the first is a list of tensors with gradients
         raise InputError(f"`{name}` is not an array of numbers ({error})") from None
 
 
@@ -145,8 +147,20 @@ def _batch(array: Any, scenes: int, plan_dt: float, name: str) -> np.ndarray:
             f"`{name}` must have the shape ({scenes}, candidates, poses, 3) or (candidates, poses, 3), "
             f"not {plans.shape}"
         )
+    if plans.shape[-2] * plan_dt > MAX_SPAN_S:
+        raise InputError(
+            f"`{name}` has {plans.shape[-2]} poses, which span more than {MAX_SPAN_S:g} s if they are "
+            f"{plan_dt:g} s apart: give their `plan_dt`, or cut them short"
+        )
     plans = first_seconds(plans, plan_dt)
     return np.broadcast_to(plans, (scenes, *plans.shape[-3:]))
+
+
+def _seconds(plan_dt: Any) -> float:
+    try:
+        return float(plan_dt)
+    except (TypeError, ValueError):
+        raise InputError(f"`plan_dt` is a time in seconds, not {plan_dt!r}") from None
 
 
 def _rows(row: int | Sequence[int], scenes: int) -> list[int]:

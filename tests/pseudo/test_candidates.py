@@ -61,6 +61,11 @@ def test_whole_turns_in_a_heading_change_nothing(scene):
         assert_allclose(values, wanted[name], atol=1e-4, err_msg=name)
 
 
+@pytest.mark.parametrize("plan_dt", [np.float32(0.5), np.array(0.5)])
+def test_the_time_between_poses_may_come_from_numpy(scene, plan_dt):
+    assert_same(oj.score_plans(scene, PLANS[:3], plan_dt=plan_dt), oj.score_plans(scene, PLANS[:3]))
+
+
 def test_a_forgiven_subscore_reaches_the_total(scene):
     """With the roadblocks narrowed, the human is off the road too."""
     areas = tuple(
@@ -83,6 +88,9 @@ def test_a_forgiven_subscore_reaches_the_total(scene):
     [
         (PLANS[..., :2], {}, "must have the shape"),
         (PLANS[:, :6], {}, "must span 4 s"),
+        (np.zeros((2, 40, 3)), {}, "give their `plan_dt`"),
+        (PLANS, {"plan_dt": np.inf}, "give their `plan_dt`"),
+        (PLANS, {"plan_dt": None}, "`plan_dt` is a time"),
         (PLANS, {"row": 3}, "row 3 cannot be scored"),
         (PLANS, {"previous": PLANS[:2]}, "give 1 or 300"),
         (PLANS, {"metric": "best"}, "'epdms' or 'pdms'"),
