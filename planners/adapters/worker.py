@@ -248,6 +248,7 @@ class NuplanDrive:
         from nuplan.planning.simulation.planner.abstract_planner import PlannerInitialization
 
         self.planner, self.scene = planner, scene
+        self.first_tick: int | None = None  # `odyssey pseudo` begins in the middle of a log
         self.egos: deque[Any] = deque(maxlen=HISTORY_TICKS)
         self.observations: deque[Any] = deque(maxlen=HISTORY_TICKS)
         planner.initialize(
@@ -266,13 +267,15 @@ class NuplanDrive:
             SimulationIteration,
         )
 
-        now = START_US + TICK_US * request["tick"]
+        if self.first_tick is None:
+            self.first_tick = request["tick"]
+        now, index = START_US + TICK_US * request["tick"], request["tick"] - self.first_tick
         for ago in reversed(range(1 if self.egos else HISTORY_TICKS)):  # the past repeats the first frame
             self.egos.append(self._ego(request["ego"], now - TICK_US * ago))
             self.observations.append(self._detections(request["actors"], now - TICK_US * ago))
         trajectory = self.planner.compute_trajectory(
             PlannerInput(
-                iteration=SimulationIteration(time_point=TimePoint(now), index=request["tick"]),
+                iteration=SimulationIteration(time_point=TimePoint(now), index=index),
                 history=SimulationHistoryBuffer(self.egos.copy(), self.observations.copy(), TICK_US / 1e6),
                 traffic_light_data=self._lights(request["lights"], now),
             )

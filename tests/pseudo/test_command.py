@@ -1,7 +1,11 @@
 """`odyssey pseudo`. Totals are worked out again from the CSV, by the formulas of the papers."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
+import yaml
 from numpy.testing import assert_allclose
 from PIL import Image
 
@@ -109,6 +113,18 @@ def test_an_exception_voids_its_row_and_the_summary(two_stages, capsys):
     assert (table.score.notna() == table.valid).all()
     assert "RuntimeError: not here" in capsys.readouterr().err
     assert "drivers.py" in notes["failures"][f"{NOW + 8:015d}a1"]["traceback"]
+
+
+def test_agents_of_both_interfaces_that_drive_alike_score_alike(two_stages, tmp_path):
+    """The nuPlan one insists that its first iteration has the index 0."""
+    tables, file = [], tmp_path / "agent.yaml"
+    for interface, name in ("navsim", "Straight"), ("nuplan", "StraightPlanner"):
+        where = {"python": sys.executable, "path": [str(Path(__file__).parents[1] / "runner")]}
+        file.write_text(yaml.safe_dump(where | {interface: {"_target_": f"other_agents.{name}"}}))
+        code, table, notes = two_stages(file)
+        assert (code, notes["failures"]) == (0, {})
+        tables.append(table.to_numpy(float))
+    assert_allclose(*tables, atol=1e-3)
 
 
 def test_a_camera_planner_gets_navsims_own_images(two_stages, tmp_path):
