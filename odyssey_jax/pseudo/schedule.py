@@ -93,7 +93,9 @@ def schedule(
         raise InputError(
             f"the split's groups name scenes that were not imported from OpenScene: {some(others)}"
         )
-    if stages == 1:
+    if stages == 2:
+        _check_groups(split, facts)
+    else:
         names = [name for name in names if name not in facts or not facts[name]["navsim"]["synthetic"]]
         if not (names := names[: split.max_scenes]):
             raise InputError("all of these scenes are synthetic, and those are scored only in Stage 2")
@@ -114,6 +116,21 @@ def _provenance(entry: Entry) -> Mapping[str, Any]:
     about = entry.source.provenance if isinstance(entry.source, Scene) else peek_scene(entry.source)[2]
     facts = {key: about.get("navsim", {}).get(key) for key in ("time_us", "synthetic")}
     return {"source": about.get("source"), "log": about.get("log"), "navsim": facts}
+
+
+def _check_groups(split: Split, facts: Mapping[str, Mapping[str, Any]]) -> None:
+    """Each pair must be of its stage's kind, and in NAVSIM's order: now, and then the frame before."""
+    for group in split.groups:
+        for place, pair in enumerate(group):
+            now, previous = (facts[token]["navsim"] for token in pair)
+            if not now["synthetic"] == previous["synthetic"] == (place > 0):
+                wanted = "Stage 2 takes two synthetic scenes" if place else "Stage 1 takes two logged scenes"
+                raise InputError(f"the split pairs {' with '.join(pair)}, but {wanted}")
+            if not 0 < (apart := now["time_us"] - previous["time_us"]) <= ADJACENT_US[1]:
+                raise InputError(
+                    f"the split pairs {' with '.join(pair)}, but the first must come 0.5 s after the second, "
+                    f"not {apart / 1e6:.2f} s"
+                )
 
 
 def _selected(provenance: Mapping[str, Mapping[str, Any]], split: Split) -> list[str]:

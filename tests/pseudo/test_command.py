@@ -31,6 +31,7 @@ NAMES = [
     "two_frame_extended_comfort",
 ]
 LATER, SOONER = files.token(NOW), files.token(NOW - 1)
+STARTS = [f"{frame:015d}a0" for frame in (NOW + 8, NOW + 7)]
 
 
 def epdms(table, suffix=""):
@@ -146,6 +147,9 @@ def test_a_camera_planner_gets_navsims_own_images(two_stages, tmp_path):
     [
         ({"tokens": [LATER, "feed"]}, [], "1 of 2 scenes that are absent: feed"),
         ({"groups": [[LATER, SOONER, [["a" * 17, "b" * 17]]]]}, [], "2 of 4 scenes that are absent"),
+        ({"groups": [[SOONER, LATER, [STARTS]]]}, [], "0.5 s after the second, not -0.50 s"),
+        ({"groups": [[LATER, SOONER, [STARTS[::-1]]]]}, [], "0.5 s after the second"),
+        ({"groups": [[*STARTS, [[LATER, SOONER]]]]}, [], "Stage 1 takes two logged scenes"),
         ({"log_names": ["another"]}, [], "matches none"),
         ({"tokens": []}, [], "matches none"),
         ({"groups": [[LATER, SOONER, []]]}, [], "at least one synthetic pair"),
