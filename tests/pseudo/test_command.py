@@ -153,6 +153,8 @@ def test_a_camera_planner_gets_navsims_own_images(two_stages, tmp_path):
         ({"log_names": ["another"]}, [], "matches none"),
         ({"tokens": []}, [], "matches none"),
         ({"groups": [[LATER, SOONER, []]]}, [], "at least one synthetic pair"),
+        ({"token": [LATER]}, [], "did you mean 'tokens'"),
+        ({"has_route": "never"}, [], "has_route must be true or false"),
         ({"num_history_frames": 2}, [], "num_history_frames must be 4"),
         ({}, ["--stages", "2"], "give a --split with groups"),
         ({}, ["--metric", "pdms", "--traffic", "r"], "only replayed traffic"),

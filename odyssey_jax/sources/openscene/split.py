@@ -1,5 +1,6 @@
 """NAVSIM's split files: `train_test_split/NAME.yaml`, or the `scene_filter/NAME.yaml` that it names."""
 
+import difflib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ MIN_FUTURE_FRAMES, MAX_FUTURE_FRAMES = 8, 800
 MAX_SPLIT_BYTES = 64 * 2**20
 _NULLS = None, "", "~", "null", "Null", "NULL"
 _SYNTHETIC_KEYS = "synthetic_scene_tokens", "reactive_synthetic_initial_tokens"
+_FILTER_KEYS = "tokens", "log_names", "num_future_frames", "frame_interval", "max_scenes"
+_FLAGS = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
 
 Tokens = tuple[str, ...]
 
@@ -84,14 +87,12 @@ def _split(content: dict[str, Any]) -> Split:
             )
         return int(content[key])
 
-    known = {
-        "tokens",
-        "log_names",
-        "reactive_all_mapping",
-        "num_future_frames",
-        "frame_interval",
-        "max_scenes",
-    }
+    known = {*_FILTER_KEYS, "reactive_all_mapping"}
+    for key in sorted(content.keys() - known):  # NAVSIM has more keys, but a misspelt filter selects all
+        if meant := difflib.get_close_matches(key.lower(), _FILTER_KEYS, 1, 0.8):
+            raise InputError(f"it has the key {key!r}; did you mean {meant[0]!r}?")
+    if (has_route := _FLAGS.get(str(content.get("has_route", "true")).lower())) is None:
+        raise InputError(f"has_route must be true or false, not {content['has_route']!r}")
     if not known & content.keys():
         raise InputError(f"not a NAVSIM split: it has none of {', '.join(sorted(known))}")
     future = number("num_future_frames", Split.future_frames, MIN_FUTURE_FRAMES, MAX_FUTURE_FRAMES)
@@ -107,7 +108,7 @@ def _split(content: dict[str, Any]) -> Split:
     split = Split(
         future_frames=future,
         frame_interval=number("frame_interval", history + future, 1),
-        has_route=str(content.get("has_route", "true")).lower() != "false",
+        has_route=has_route,
         max_scenes=number("max_scenes", None, 1),
         logs=names("log_names"),
         tokens=names("tokens"),
