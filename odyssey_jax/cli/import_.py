@@ -148,16 +148,22 @@ def openscene(
     for path in paths.values():
         with batch.reading(path):
             for token, read in read_file(path, wanted, cities):
-                if len(found) != wanted.max_scenes:
+                if not wanted.filled_by(len(found)):
                     found.add(token)
                     with batch.reading(path):
                         batch.save(read(), path)
-    named = dict.fromkeys([*(wanted.tokens or ()), *wanted.grouped] if wanted.max_scenes is None else ())
+    named, stems = (
+        dict.fromkeys([*(wanted.tokens or ()), *wanted.grouped]),
+        {path.stem for path in paths.values()},
+    )
     with batch.reading(split or source):
         if not found:
             raise InputError("it matches no scene" if split else "no log has 14 frames with a route")
-        if absent := [token for token in named if token not in found]:
-            raise InputError(f"{len(absent)} of its {len(named)} scenes were not found: {some(absent)}")
+        if not wanted.filled_by(len(found)):
+            if absent := [token for token in named if token not in found]:
+                raise InputError(f"{len(absent)} of its {len(named)} scenes were not found: {some(absent)}")
+            if not named and (absent := [log for log in wanted.logs or () if log not in stems]):
+                raise InputError(f"some of its logs were not found: {some(absent)}")
     return batch.finish()
 
 

@@ -136,16 +136,22 @@ def _check_groups(split: Split, facts: Mapping[str, Mapping[str, Any]]) -> None:
 def _selected(provenance: Mapping[str, Mapping[str, Any]], split: Split) -> list[str]:
     """The names that the split wants, all of which must be there."""
     named = dict.fromkeys([*split.grouped, *(split.tokens or ())])
-    if absent := [token for token in named if token not in provenance]:
+    absent = [token for token in named if token not in provenance]
+    if absent and not split.filled_by(len(named) - len(absent)):
         raise InputError(
             f"the split names {len(absent)} of {len(named)} scenes that are absent: {some(absent)}"
         )
-    names = list(named) if split.tokens is not None or split.groups else list(provenance)
+    names = (
+        [name for name in named if name in provenance]
+        if split.tokens is not None or split.groups
+        else list(provenance)
+    )
     if split.logs is not None and not split.groups:
         logs = {provenance[name]["log"] for name in names}
         if (
             logs & set(split.logs)
             and split.tokens is None
+            and not split.filled_by(sum(provenance[name]["log"] in split.logs for name in names))
             and (lost := [log for log in split.logs if log not in logs])
         ):
             raise InputError(f"the split names logs that are absent: {some(lost)}")

@@ -150,6 +150,8 @@ def test_a_camera_planner_gets_navsims_own_images(two_stages, tmp_path):
         ({"groups": [[SOONER, LATER, [STARTS]]]}, [], "0.5 s after the second, not -0.50 s"),
         ({"groups": [[LATER, SOONER, [STARTS[::-1]]]]}, [], "0.5 s after the second"),
         ({"groups": [[*STARTS, [[LATER, SOONER]]]]}, [], "Stage 1 takes two logged scenes"),
+        ({"groups": [[LATER, SOONER, [STARTS]]], "max_scenes": 2}, [], "would cut its groups apart"),
+        ({"tokens": [LATER, "feed"], "max_scenes": 2}, [], "absent: feed"),
         ({"log_names": ["another"]}, [], "matches none"),
         ({"tokens": []}, [], "matches none"),
         ({"groups": [[LATER, SOONER, []]]}, [], "at least one synthetic pair"),

@@ -66,6 +66,26 @@ def test_an_absent_token_is_reported_and_the_others_are_imported(openscene, tmp_
     assert [file.name for file in scene_files(tmp_path / "out")] == [f"{files.token(4)}.scene.npz"]
 
 
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"tokens": [files.token(4), "feed"], "max_scenes": 5}, "scenes were not found: feed"),
+        ({"log_names": [files.LOG, "another"], "frame_interval": 50}, "logs were not found: another"),
+    ],
+)
+def test_whatever_a_split_misses_is_reported(openscene, tmp_path, capsys, keys, message):
+    split = files.write_split(tmp_path, "some", **keys)
+    assert run_import(openscene, openscene / "logs", tmp_path / "out", "--split", split) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_split_with_max_scenes_runs_on_what_it_imported(openscene, tmp_path, pseudo):
+    split = files.write_split(tmp_path, "few", tokens=[files.token(NOW + 1), files.token(NOW)], max_scenes=1)
+    assert run_import(openscene, openscene / "logs", tmp_path / "out", "--split", split) == 0
+    code, table, _ = pseudo(tmp_path / "out", "--split", split, "--planner", "log")
+    assert (code, list(table.index)) == (0, [files.token(NOW), "average_all_frames"])
+
+
 def test_without_a_split_windows_lie_end_to_end_and_need_a_route(openscene, tmp_path):
     log = [files.log_frame(SCENE, frame) for frame in range(30)]
     log[3]["roadblock_ids"] = []

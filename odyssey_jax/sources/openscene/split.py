@@ -41,6 +41,10 @@ class Split:
         """The tokens of all groups."""
         return [token for group in self.groups for pair in group for token in pair]
 
+    def filled_by(self, scenes: int) -> bool:
+        """Whether so many scenes reach `max_scenes`, so that no other is missed."""
+        return self.max_scenes is not None and scenes >= self.max_scenes
+
 
 def read_split(path: Path) -> Split:
     """Read a split and its filter. Every value is read as text, because a token may look like a number."""
@@ -115,6 +119,8 @@ def _split(content: dict[str, Any]) -> Split:
         synthetic=next(filter(None, map(names, _SYNTHETIC_KEYS)), None),
         groups=groups,
     )
+    if split.groups and split.max_scenes:
+        raise InputError("max_scenes would cut its groups apart: set it to null, and remove groups instead")
     if repeated := [token for token, count in Counter(split.grouped).items() if count > 1]:
         raise InputError(f"the token {repeated[0]!r} stands in its groups more than once")
     return split
