@@ -103,6 +103,7 @@ def test_without_a_split_windows_lie_end_to_end_and_need_a_route(openscene, tmp_
         ),
         (lambda log: [frame | {"map_location": "atlantis"} for frame in log], "does not list the city"),
         (lambda log: log[::-1], "not in order"),
+        (lambda log: [frame | {"timestamp": frame["timestamp"] // 5} for frame in log], "0.1 s apart"),
         (lambda log: log[:9], "no log has 14 frames"),
         (lambda log: "text", "it holds a str"),
         (lambda log: [os.getcwd], "foreign class"),

@@ -31,6 +31,7 @@ from odyssey_jax.sources.safe_pickle import load_pickle
 
 FRAME_ROWS = 5
 MAX_STEP_S = 0.75  # between frames; more is a hole in the log
+MIN_STEP_S = 0.4  # of the median; less is a log at another rate
 COURSE_M = 150.0  # the SD route follows NAVSIM's roadblocks this far, beyond what a planner sees of it
 _NOW = HISTORY_FRAMES - 1
 _WHAT = "an OpenScene log or a synthetic scene"
@@ -89,6 +90,8 @@ def _scene(
     times = np.array([frame.time_us for frame in frames])
     if not (np.diff(times) > 0).all() or np.diff(times[:HISTORY_FRAMES]).max() > 1e6 * MAX_STEP_S:
         raise InputError(f"the frames around {token} are not in order and 0.5 s apart")
+    if (step := np.median(np.diff(times)) / 1e6) < MIN_STEP_S:
+        raise InputError(f"the frames around {token} are {step:.2g} s apart; only logs at 2 Hz are supported")
     city_name = "us-nv-las-vegas-strip" if city_name == "las_vegas" else city_name
     around, city, now = (
         [*(frame.around for frame in frames), *(later or ())],
