@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import json
 import os
+import shutil
 import socket
 import subprocess
 import threading
@@ -33,8 +35,14 @@ class Scorer:
     def __init__(
         self, python: str | os.PathLike, scenes: Any, *, device: str = "cpu", timeout_s: float | None = None
     ) -> None:
+        if not (program := shutil.which(python)):
+            raise ValueError(f"{python} is not a program")
+        if timeout_s is not None and not 0 < timeout_s < 1e9:
+            raise ValueError(f"timeout_s is a time in seconds or None, not {timeout_s!r}")
+        # Paths are absolute, because a later process may start after Hydra has changed the folder.
         paths = [scenes] if isinstance(scenes, (str, os.PathLike)) else scenes
-        self._options = os.fspath(python), [str(Path(path).absolute()) for path in paths], device, timeout_s
+        program, *paths = (str(Path(path).absolute()) for path in (program, *paths))
+        self._options = program, paths, device, timeout_s
         self._link: _Link | None = None
         self.tokens: list[str] = self._connected().tokens  # the names of the scenes
 
@@ -47,6 +55,10 @@ class Scorer:
         dies or takes too long, a RuntimeError says so, and the next call starts a new one.
         """
         request = {name: np.asarray(value).tolist() for name, value in options.items()}
+        try:
+            json.dumps(request)
+        except TypeError as error:
+            raise ValueError(f"options are numbers or text ({error})") from None
         request.update(
             tokens=tokens if isinstance(tokens, str) else list(map(str, tokens)), plans=_array(plans)
         )

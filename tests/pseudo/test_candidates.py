@@ -105,11 +105,15 @@ def test_the_client_gives_the_same_scores_and_survives_bad_input_and_a_crash(imp
     monkeypatch.setenv("PYTHONPATH", str(Path(oj.__file__).parents[1]))
     tokens = list(scenes)[:2]
     wanted = oj.score_plans([scenes[token] for token in tokens], PLANS, previous=PLANS[:1])
-    with odyssey_client.Scorer(sys.executable, imported) as scorer:
+    monkeypatch.chdir(Path(sys.executable).parent)
+    with odyssey_client.Scorer(f"./{Path(sys.executable).name}", imported) as scorer:
+        monkeypatch.chdir(imported)
         assert sorted(pickle.loads(pickle.dumps(scorer)).tokens) == sorted(scenes)
         for token, options, message in (
             ("feed", {}, "no scene named feed"),
             (tokens, {"speed": 1}, "no option speed"),
+            (tokens, {"metric": object()}, "numbers or text"),
+            (tokens, {"plan_dt": None}, "`plan_dt` is a time"),
         ):
             with pytest.raises(ValueError, match=message):
                 scorer.score(token, PLANS, **options)
@@ -119,6 +123,15 @@ def test_the_client_gives_the_same_scores_and_survives_bad_input_and_a_crash(imp
             scorer.score(tokens, PLANS)
         with pytest.raises(ValueError, match="must span"):  # only a new process can say so
             scorer.score(tokens, PLANS[:, :2])
+
+
+@pytest.mark.parametrize(
+    ("python", "timeout_s", "message"),
+    [("./absent", None, "not a program"), (sys.executable, 0, "timeout_s")],
+)
+def test_the_client_refuses_bad_settings(python, timeout_s, message):
+    with pytest.raises(ValueError, match=message):
+        odyssey_client.Scorer(python, "scenes", timeout_s=timeout_s)
 
 
 def test_the_client_is_one_file_that_needs_only_numpy():
