@@ -41,7 +41,7 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
-    stand_ins: Mapping[tuple[str, str], Any]
+    stand_ins: Mapping[tuple[str, str], Any] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in self.stand_ins:
