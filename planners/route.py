@@ -7,6 +7,8 @@ from odyssey_jax.world.interfaces import Observation, Plan, Planner
 from planners.tracking import arc, hastened
 
 _BEND_POINTS = 12  # an SD route turns at a single vertex, and a car takes about this many metres over it
+# An SD route often lies exactly on the edge of the lawful lanes, where rounding would decide P_off.
+_RIGHT_OF_ROUTE_M = 0.05
 
 
 class RouteFollower(Planner):
@@ -22,7 +24,7 @@ class RouteFollower(Planner):
         metres = jnp.arange(len(obs.route), dtype=jnp.float32)
         ahead = jnp.minimum(self.lookahead_m, jnp.sum(obs.route_mask) - 1)
         weight = jnp.maximum(1 - jnp.abs(metres - ahead), 0)
-        x, y = jnp.sum(weight * obs.route[:, 0]), jnp.sum(weight * obs.route[:, 1])
+        x, y = jnp.sum(weight * obs.route[:, 0]), jnp.sum(weight * obs.route[:, 1]) - _RIGHT_OF_ROUTE_M
 
         heading = obs.route[:, 4]
         bend = jnp.abs(heading[_BEND_POINTS:] - heading[:-_BEND_POINTS]) / _BEND_POINTS
