@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from odyssey_jax.api import evaluate, load_results, load_scenes, sweep
+    from odyssey_jax.analysis.smooth import SmoothScore, smooth_score
+    from odyssey_jax.api import evaluate, falsify, load_results, load_scenes, sensitivities, sweep
     from odyssey_jax.episode.prepare import prepare
     from odyssey_jax.episode.rollout import rollout
     from odyssey_jax.episode.tick import reset, step
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from odyssey_jax.metrics.tally import penalties
     from odyssey_jax.pseudo.scoring import score_plans
     from odyssey_jax.report.display import Episode, Results
+    from odyssey_jax.report.gradients import Sensitivities
     from odyssey_jax.rules import Rules
     from odyssey_jax.runner.host_planner import Batch, HostPlanner
     from odyssey_jax.runner.sensor import Frame, Images, Sensor
@@ -31,7 +33,8 @@ if TYPE_CHECKING:
     from odyssey_jax.world.tables import World
 
 _EXPORTS = {
-    "api": ("evaluate", "load_results", "load_scenes", "sweep"),
+    "analysis.smooth": ("SmoothScore", "smooth_score"),
+    "api": ("evaluate", "falsify", "load_results", "load_scenes", "sensitivities", "sweep"),
     "episode.prepare": ("prepare",),
     "episode.rollout": ("rollout",),
     "episode.tick": ("reset", "step"),
@@ -40,6 +43,7 @@ _EXPORTS = {
     "metrics.tally": ("penalties",),
     "pseudo.scoring": ("score_plans",),
     "report.display": ("Episode", "Results"),
+    "report.gradients": ("Sensitivities",),
     "rules": ("Rules",),
     "runner.host_planner": ("Batch", "HostPlanner"),
     "runner.sensor": ("Frame", "Images", "Sensor"),

@@ -1,20 +1,30 @@
-"""Load scenes and evaluate a planner on them."""
+"""Load scenes, and evaluate or analyse a planner on them."""
 
+import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from odyssey_jax.analysis import falsification
+from odyssey_jax.analysis.sensitivity import sensitivities_of
+from odyssey_jax.analysis.settings import traceable
+from odyssey_jax.analysis.slopes import Probe
+from odyssey_jax.analysis.smooth import check_options
 from odyssey_jax.analysis.sweeps import run_sweep
+from odyssey_jax.episode.cache import keep_compilations
+from odyssey_jax.episode.prepare import tables_of
 from odyssey_jax.episode.tick import as_traffic
 from odyssey_jax.errors import InputError
 from odyssey_jax.report.archive import Archive
 from odyssey_jax.report.display import Episode, Results
+from odyssey_jax.report.gradients import Sensitivities
 from odyssey_jax.rules import Rules, as_rules
 from odyssey_jax.runner.campaign import run_campaign
+from odyssey_jax.runner.episodes import episode_key
 from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.machine import Job
 from odyssey_jax.runner.planner_lookup import name_of
@@ -119,6 +129,72 @@ def sweep(
         raise InputError(f'a grid is a dict such as {{"penalty.red_light": [0.5, 0.7]}}, not {grid!r}')
     entries = roster(BUNDLED if scenes is None else scenes)
     return run_sweep(planners, grid, entries, _modes(traffic), as_rules(rules), operator.index(seed))
+
+
+def sensitivities(
+    planner: Any,
+    scenes: Source | Iterable[Source] | None = None,
+    *,
+    traffic: str | Traffic | Sequence[str | Traffic] = "nr",
+    rules: str | Rules = "official",
+    seed: int = 0,
+    temperature: float = 1.0,
+    truncation: int | None = None,
+) -> Sensitivities:
+    """Gradients of the smooth score and its factors, by parameters, rules, plans, start and actors' timing.
+
+    The planner is a JAX planner as `evaluate` takes one. The last two options are those of `smooth_score`.
+    """
+    check_options(temperature, truncation)
+    planner, rules, episodes, tables = traceable(planner, "a gradient"), as_rules(rules), [], {}
+    options = {"temperature": temperature, "truncation": truncation}
+    for scene, react, probe in _probes(planner, scenes, traffic, rules, seed, **options):
+        row, tables[scene.name, react] = sensitivities_of(probe, planner, rules, scene)
+        episodes.append({"scene": scene.name, "react": react} | row)
+    table = pd.concat(tables, names=["scene", "react", None]).reset_index(["scene", "react"])
+    return Sensitivities(pd.DataFrame(episodes), table.reset_index(drop=True))
+
+
+def falsify(
+    planner: Any,
+    scenes: Source | Iterable[Source] | None = None,
+    *,
+    traffic: str | Traffic | Sequence[str | Traffic] = "nr",
+    rules: str | Rules = "official",
+    seed: int = 0,
+    max_shift_s: float = 1.0,
+    drives: int = 20,
+) -> pd.DataFrame:
+    """Search each episode for one actor whose timing, shifted a little, causes a charged collision.
+
+    Args:
+        planner: A JAX planner as `evaluate` takes one.
+        max_shift_s: How much earlier or later an actor may run.
+        drives: How many times each episode may be driven and differentiated.
+    """
+    if not 0 < max_shift_s < math.inf or operator.index(drives) < 3:
+        raise InputError(f"a search needs max_shift_s above 0 and 3 drives, not {max_shift_s} and {drives}")
+    probes = _probes(traceable(planner, "a gradient"), scenes, traffic, as_rules(rules), seed)
+    rows = [
+        {"scene": scene.name, "react": react}
+        | falsification.falsify_episode(probe, scene, max_shift_s, drives)
+        for scene, react, probe in probes
+    ]
+    return pd.DataFrame(rows, columns=["scene", "react", *falsification.COLUMNS])
+
+
+def _probes(
+    planner: Planner, scenes: Any, traffic: Any, rules: Rules, seed: int, **options: Any
+) -> Iterator[tuple[Scene, str, Probe]]:
+    keep_compilations()
+    entries, modes = roster(BUNDLED if scenes is None else scenes), _modes(traffic)
+    if not entries or not modes:
+        raise InputError("a gradient needs at least one scene and one kind of traffic")
+    for entry in entries:
+        tables = tables_of(scene := entry.load(), rules)
+        for react, model in modes.items():
+            key = episode_key(operator.index(seed), entry.name, react)
+            yield scene, react, Probe(planner, tables, rules, model, key, **options)
 
 
 def _modes(traffic: Any) -> dict[str, Traffic]:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import savgol_filter
 
 from odyssey_jax.geometry.boxes import Boxes, distance, overlap_area, separation
-from odyssey_jax.geometry.grid import build_grid
+from odyssey_jax.geometry.grid import SIGHT_M, build_grid
 from odyssey_jax.geometry.shapes import ShapesBuilder
 from odyssey_jax.metrics.comfort import savitzky_golay
 from odyssey_jax.world.sizes import narrow
@@ -80,3 +80,16 @@ def test_savitzky_golay_matches_scipy_at_any_length():
             found = savitzky_golay(jnp.array(values), count, window=window, degree=degree, order=order)
             expected = savgol_filter(values[:count], window, degree, deriv=order, delta=0.1)
             assert_allclose(found[:count], expected, atol=1e-4)
+
+
+def test_the_way_to_an_edge_is_the_shortest():
+    rng = np.random.default_rng(2)
+    regions = blobs(rng), blobs(rng)
+    grid = on_device(build_grid(regions, shapely.union_all(regions).envelope, UTM))
+    xy, which = rng.uniform(-400, 400, (20_000, 2)), rng.integers(2, size=20_000)
+    way = np.asarray(jax.jit(type(grid).way_to_edge)(grid, which, *xy.T)).T
+    outline = shapely.boundary(np.array(regions))[which]
+    true = shapely.distance(outline, shapely.points(UTM + xy))
+    assert np.sum(true < SIGHT_M) > 200
+    assert_allclose(np.minimum(np.hypot(*way.T), SIGHT_M), np.minimum(true, SIGHT_M), atol=1e-3)
+    assert shapely.distance(outline, shapely.points(UTM + xy + way))[true < SIGHT_M].max() < 1e-3

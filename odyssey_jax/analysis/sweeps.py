@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from odyssey_jax.analysis.settings import leaf_name, settings, traceable, with_values
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.prepare import padded, tables_of
 from odyssey_jax.episode.rollout import rollout
@@ -19,9 +20,8 @@ from odyssey_jax.loops import take
 from odyssey_jax.metrics.score import score
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.episodes import episode_key
-from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.manifest import some
-from odyssey_jax.runner.planner_lookup import blaming, resolve_planner
+from odyssey_jax.runner.planner_lookup import blaming
 from odyssey_jax.runner.records import DECIMALS, METRICS
 from odyssey_jax.runner.roster import Entry
 from odyssey_jax.world.interfaces import Planner, Traffic
@@ -93,14 +93,10 @@ def _numbers(name: str, given: Any) -> list[float]:
 
 
 def _sweepable(label: str, planner: Any, rules: Rules, names: Sequence[str]) -> Planner:
-    found = resolve_planner(planner)
-    if isinstance(found, HostPlanner) or "cameras" in found.inputs:
-        if isinstance(found, HostPlanner) and found is not planner:
-            found.close()
-        raise InputError(f"{label}: a sweep needs a JAX planner without cameras")
+    found = traceable(planner, f"{label}: a sweep")
     known = [
-        _name(path)
-        for path, leaf in jax.tree.leaves_with_path(_settings(found, rules))
+        leaf_name(path)
+        for path, leaf in jax.tree.leaves_with_path(settings(found, rules))
         if np.ndim(leaf) == 0 and jax.dtypes.issubdtype(jax.dtypes.result_type(leaf), np.floating)
     ]
     for name in set(names) - set(known):
@@ -127,7 +123,7 @@ def _scores(
 ) -> Iterator[dict[str, Any]]:
     end, trace = End(int(trace.end)), trace.replace(plans=None)  # so that all planners share a program
     shown = {End.MODEL_FAIL: ["RouteDS"], End.OVERFLOW: []}.get(end, list(METRICS))
-    rules = _with(None, rules, driven)[1]
+    rules = with_values(None, rules, driven)[1]
     for points, count in grid.batches(_SCORINGS):
         found = jax.device_get(_score(world, trace, rules, grid.names, points))
         for index in range(count):
@@ -151,7 +147,7 @@ def _drive(
     points: Float[Array, "points names"],
 ) -> Trace:
     def one(point: Float[Array, " names"]) -> Trace:
-        varied, its_rules = _with(planner, rules, dict(zip(names, point, strict=True)))
+        varied, its_rules = with_values(planner, rules, dict(zip(names, point, strict=True)))
         return rollout(varied, world, its_rules, traffic=traffic, key=key)
 
     return jax.vmap(one)(points)
@@ -164,23 +160,7 @@ def _score(
     """`vmap` repeats only what depends on a swept value, so penalty factors cost no map matching."""
 
     def one(point: Float[Array, " names"]) -> dict[str, Array]:
-        found = score(world, trace, _with(None, rules, dict(zip(names, point, strict=True)))[1])
+        found = score(world, trace, with_values(None, rules, dict(zip(names, point, strict=True)))[1])
         return {name: getattr(found, name) for name in METRICS}
 
     return jax.vmap(one)(points)
-
-
-def _settings(planner: Planner | None, rules: Rules) -> dict[str, Any]:
-    return {"planner": planner, **vars(rules)}
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def _with(planner: Planner | None, rules: Rules, values: Mapping[str, Any]) -> tuple[Any, Rules]:
-    """Both, with the leaves of these names replaced."""
-    changed = jax.tree.map_with_path(
-        lambda path, leaf: values.get(_name(path), leaf), _settings(planner, rules)
-    )
-    return changed.pop("planner"), Rules(**changed)

@@ -1,7 +1,8 @@
 """A planner in the loop."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,9 @@ from odyssey_jax.sim.observation import observe
 from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic, as_planner
 from odyssey_jax.world.state import Frames, State, Trace
 from odyssey_jax.world.tables import World
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 CHUNK_TICKS = 32  # between checks for the end, and between the checkpoints of a gradient
 
@@ -38,22 +42,36 @@ def rollout(
     """Drive one World to its end. `key` is for the planner's `init`."""
     planner = as_planner(planner)
     loop = begin(planner, world, rules, traffic, jax.random.key(0) if key is None else key)
+    loop, frames, plans = to_the_end(functools.partial(advance, planner, world, rules), frame_of, world, loop)
+    return trace_of(loop.state, frames, plans)
 
-    @jax.checkpoint
-    def run(loop: Loop) -> tuple[Loop, tuple[Frames, Array]]:
-        return drive(planner, world, rules, loop)
 
-    def skip(loop: Loop) -> tuple[Loop, tuple[Frames, Array]]:
-        frames = jax.tree.map(
-            lambda value: jnp.broadcast_to(value, (CHUNK_TICKS, *value.shape)), frame_of(loop.state)
-        )
-        return loop, (frames, jnp.zeros(jax.eval_shape(run, loop)[1][1].shape))
+def to_the_end(
+    tick: Callable[[Loop], tuple[Loop, T]], watch: Callable[[State], U], world: World, loop: Loop
+) -> tuple[Loop, U, T]:
+    """The last Loop, what `watch` sees as each tick starts, and what each tick gives.
 
-    def chunk(loop: Loop, _: None) -> tuple[Loop, tuple[Frames, Array]]:
+    Once a whole batch has ended no tick runs: `watch` sees the last State, and ticks give zeros.
+    """
+
+    def watched(loop: Loop, _: None) -> tuple[Loop, tuple[U, T]]:
+        after, given = tick(loop)
+        return after, (watch(loop.state), given)
+
+    def run(loop: Loop) -> tuple[Loop, tuple[U, T]]:
+        return lax.scan(watched, loop, length=CHUNK_TICKS)
+
+    def skip(loop: Loop) -> tuple[Loop, tuple[U, T]]:
+        seen, given = jax.eval_shape(run, loop)[1]
+        seen = jax.tree.map(lambda value, like: jnp.broadcast_to(value, like.shape), watch(loop.state), seen)
+        return loop, (seen, jax.tree.map(jnp.zeros_like, given))
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def chunk(loop: Loop, _: None) -> tuple[Loop, tuple[U, T]]:
         return lax.cond(any_in_batch(~loop.state.done), run, skip, loop)
 
     loop, chunks = lax.scan(chunk, loop, length=trace_ticks(world) // CHUNK_TICKS)
-    return trace_of(loop.state, *jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:]), chunks))
+    return loop, *jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:]), chunks)
 
 
 def begin(planner: Planner, world: World, rules: Rules, traffic: str | Traffic, key: PRNGKeyArray) -> Loop:
@@ -67,12 +85,18 @@ def drive(
     """Run `CHUNK_TICKS` ticks, and give the frame and the plan that each started from."""
 
     def tick(loop: Loop, _: None) -> tuple[Loop, tuple[Frames, Plan]]:
-        memory, plan = planner.plan(loop.memory, observe(world, loop.state, rules))
-        plan = check_plan(plan, planner.plan_dt)
-        state = step(world, loop.state, plan, rules, plan_dt=planner.plan_dt)
-        return Loop(state, memory), (frame_of(loop.state), jnp.where(loop.state.done, 0.0, plan))
+        after, plan = advance(planner, world, rules, loop)
+        return after, (frame_of(loop.state), plan)
 
     return lax.scan(tick, loop, length=CHUNK_TICKS)
+
+
+def advance(planner: Planner, world: World, rules: Rules, loop: Loop) -> tuple[Loop, Plan]:
+    """One tick, and its plan, which is zero once the episode has ended."""
+    memory, plan = planner.plan(loop.memory, observe(world, loop.state, rules))
+    plan = check_plan(plan, planner.plan_dt)
+    state = step(world, loop.state, plan, rules, plan_dt=planner.plan_dt)
+    return Loop(state, memory), jnp.where(loop.state.done, 0.0, plan)
 
 
 def trace_ticks(world: World) -> int:

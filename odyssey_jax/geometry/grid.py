@@ -13,10 +13,12 @@ import shapely
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from odyssey_jax.geometry.frames import ratio
 from odyssey_jax.geometry.table import Column, Table
 from odyssey_jax.loops import stored
 
 CELL_M = 4.0
+SIGHT_M = CELL_M / 2  # the four cells nearest to a point hold all that is this near
 TILE = 16  # cells to a side
 _ANCHOR = (0.4871, 0.5317)  # off the middle of the cell, so that no tidy map has an edge through it
 _EDGES_AT_ONCE = 8
@@ -37,11 +39,8 @@ class RegionGrid(Table):
     ) -> Bool[Array, " points"]:
         """Whether each point is inside its region."""
         x, y = stored(lax.stop_gradient((x - self.corner[0], y - self.corner[1])))
-        column = jnp.clip(jnp.floor(x / CELL_M), 0, self.tile_counts[0] * TILE - 1).astype(jnp.int32)
-        row = jnp.clip(jnp.floor(y / CELL_M), 0, self.tile_counts[1] * TILE - 1).astype(jnp.int32)
-        tile = self.directory[lax.div(column, TILE) * self.tile_counts[1] + lax.div(row, TILE)]
-        first, word = self.cells[tile, lax.rem(column, TILE) * TILE + lax.rem(row, TILE), region].T
-        px, py = (x - (column + _ANCHOR[0]) * CELL_M)[:, None], (y - (row + _ANCHOR[1]) * CELL_M)[:, None]
+        first, word, anchor_x, anchor_y = self._cell(region, x, y)
+        px, py = (x - anchor_x)[:, None], (y - anchor_y)[:, None]
 
         def cross(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             done, crossings = carry
@@ -55,6 +54,34 @@ class RegionGrid(Table):
         first, word, px, py = stored((first, word, px, py))
         most = jnp.max(word >> 1)
         return lax.while_loop(lambda carry: carry[0] < most, cross, (jnp.int32(0), word))[1] & 1 == 1
+
+    def way_to_edge(
+        self, region: Int[Array, " points"], x: Float[Array, " points"], y: Float[Array, " points"]
+    ) -> Float[Array, "2 points"]:
+        """The vector from each point to its region's outline. One of `SIGHT_M` or more may be wrong."""
+        x, y, region = (jnp.tile(values, 4) for values in (x - self.corner[0], y - self.corner[1], region))
+        x, y = lax.stop_gradient((x, y))
+        aside = jnp.repeat(SIGHT_M * jnp.array([[-1, -1, 1, 1], [-1, 1, -1, 1]]), len(x) // 4, axis=1)
+        first, word, anchor_x, anchor_y = self._cell(region, x + aside[0], y + aside[1])
+
+        def visit(edge: Array, best: Array) -> Array:
+            ax, ay, bx, by = self.edges[first + edge].T
+            dx, dy, ax, ay = bx - ax, by - ay, ax + (anchor_x - x), ay + (anchor_y - y)
+            share = jnp.clip(ratio(-ax * dx - ay * dy, dx * dx + dy * dy), 0, 1)
+            way = jnp.stack([ax + share * dx, ay + share * dy])
+            nearer = (edge < word >> 1) & (jnp.sum(way**2, axis=0) < jnp.sum(best**2, axis=0))
+            return jnp.where(nearer[None], way, best)
+
+        ways = lax.fori_loop(0, jnp.max(word >> 1), visit, jnp.full((2, len(x)), SIGHT_M)).reshape(2, 4, -1)
+        return jnp.take_along_axis(ways, jnp.argmin(jnp.sum(ways**2, axis=0), axis=0)[None, None], 1)[:, 0]
+
+    def _cell(self, region: Array, x: Array, y: Array) -> tuple[Array, Array, Array, Array]:
+        """The entry of `cells` and the anchor, for points measured from the grid's corner."""
+        column = jnp.clip(jnp.floor(x / CELL_M), 0, self.tile_counts[0] * TILE - 1).astype(jnp.int32)
+        row = jnp.clip(jnp.floor(y / CELL_M), 0, self.tile_counts[1] * TILE - 1).astype(jnp.int32)
+        tile = self.directory[lax.div(column, TILE) * self.tile_counts[1] + lax.div(row, TILE)]
+        first, word = self.cells[tile, lax.rem(column, TILE) * TILE + lax.rem(row, TILE), region].T
+        return first, word, (column + _ANCHOR[0]) * CELL_M, (row + _ANCHOR[1]) * CELL_M
 
 
 def build_grid(

@@ -92,7 +92,16 @@ class Shapes(Table):
 
     def nearest(self, shape: Int[Array, ""], x: Points, y: Points) -> Foot:
         """Each point's nearest point on a line or an outline. The earliest segment wins a tie."""
+        distance, segment, along = self._search(shape, x, y)
+        return Foot(distance, segment.arc + along, *segment.axes()[:2])
 
+    def nearest_point(self, shape: Int[Array, ""], x: Points, y: Points) -> Float[Array, "2 points"]:
+        """Where the points of `nearest` lie."""
+        _, segment, along = self._search(shape, x, y)
+        cos, sin, _ = segment.axes()
+        return jnp.stack([segment.x0 + along * cos, segment.y0 + along * sin])
+
+    def _search(self, shape: Int[Array, ""], x: Points, y: Points) -> tuple[Points, Page, Points]:
         def search(page: Page, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             least, winner, first = best
             _, square = page.feet(x[None], y[None])
@@ -107,7 +116,7 @@ class Shapes(Table):
         )
         segment = Page(*self.segments[winner // PAGE, :, winner % PAGE].T)
         along, _ = segment.feet(*lax.stop_gradient((x, y)))
-        return Foot(jnp.sqrt(square), segment.arc + along, *segment.axes()[:2])
+        return jnp.sqrt(square), segment, along
 
     def chord(self, shape: Int[Array, ""], start: Points, end: Points) -> tuple[Points, Points]:
         """The vector between two arc lengths of a line."""

@@ -33,8 +33,7 @@ def record(
 ) -> RedLights:
     """The record after one more frame."""
     zones, seen = world.red_zones, seen.replace(approach=source_signals.follow(world, seen.approach, ego))
-    lights = source_signals.seen_from(world, seen.approach, lights)
-    red = jnp.all((zones.signals < 0) | (lights[zones.signals] == Light.RED), axis=0) & (zones.roadblock >= 0)
+    red = are_red(world, seen.approach, lights)
     seen = seen.replace(red_for=jnp.where(seen.spent, seen.red_for, jnp.where(red, seen.red_for + 1, 0)))
     box = ego.box.replace(length=ego.box.length - 2 * SLACK_M, width=ego.box.width - 2 * SLACK_M)
 
@@ -47,6 +46,13 @@ def record(
 
     near = bounds_hold(zones.bounds, bounds_of(*box.corners()))
     return for_each(scored & red & near & ~seen.spent, judge, seen)
+
+
+def are_red(world: World, approach: Int[Array, ""], lights: Int8[Array, " signals"]) -> Bool[Array, " zones"]:
+    """Which zones are forbidden to an ego on this approach."""
+    zones, lights = world.red_zones, source_signals.seen_from(world, approach, lights)
+    red = (zones.signals < 0) | (lights[zones.signals] == Light.RED)
+    return jnp.all(red, axis=0) & (zones.roadblock >= 0)
 
 
 def charges(seen: RedLights) -> Int[Array, ""]:

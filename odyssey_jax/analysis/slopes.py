@@ -1,0 +1,140 @@
+"""One compiled program that differentiates an episode's smooth score by everything that can be varied."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from odyssey_jax.analysis.smooth import FACTORS, SmoothScore, smooth_drive
+from odyssey_jax.episode.prepare import padded
+from odyssey_jax.episode.rollout import begin, trace_ticks
+from odyssey_jax.episode.tick import check_plan
+from odyssey_jax.errors import InputError
+from odyssey_jax.geometry.frames import into_axes
+from odyssey_jax.rules import Rules
+from odyssey_jax.runner.planner_lookup import blaming
+from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic
+from odyssey_jax.world.sizes import SIZE_CLASSES
+from odyssey_jax.world.state import End
+from odyssey_jax.world.tables import World
+
+OUTPUTS = "surrogate", *FACTORS
+START = "ahead_m", "left_m", "heading_rad", "speed_mps"
+PLAN = "speed_mps", "yaw_rate_radps"
+
+
+class Knobs(NamedTuple):
+    """The parameters, and changes to the episode that are zero as it is."""
+
+    planner: Planner
+    rules: Rules
+    start: Float[Array, "4"]  # `START`
+    plan: Float[Array, "ticks 2"]  # `PLAN`
+    time_shift_s: Float[Array, " tracks"]
+
+
+class Weights(NamedTuple):
+    """Which sum is differentiated."""
+
+    outputs: Float[Array, "7"]  # `OUTPUTS`
+    actor_margins: Float[Array, " tracks"]
+
+
+class Slopes(NamedTuple):
+    """An episode's scores and length, and the gradient of the weighted sum."""
+
+    score: SmoothScore
+    steps: int
+    end: End
+    gradient: Knobs
+
+
+class Probe:
+    """One episode, to be differentiated again and again."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        tables: World,
+        rules: Rules,
+        traffic: Traffic,
+        key: PRNGKeyArray,
+        *,
+        temperature: float = 1.0,
+        truncation: int | None = None,
+    ) -> None:
+        self._planner, self._tables, self._rules = planner, tables, rules
+        self._run = functools.partial(
+            _slopes, traffic=traffic, key=key, temperature=np.float32(temperature), truncation=truncation
+        )
+        self._world = jax.device_put(padded(tables, tables.size))
+
+    def slopes(self, output: str | None = None, *, margins: Any = (), time_shift_s: Any = ()) -> Slopes:
+        """The gradient of one of `OUTPUTS`, plus the tracks' margins with these weights."""
+        while True:
+            world = self._world
+            weights, shifts = (_filled(one, world.capacity("tracks")) for one in (margins, time_shift_s))
+            unchanged: Any = np.zeros(len(START), np.float32), np.zeros((trace_ticks(world), 2), np.float32)
+            knobs = Knobs(self._planner, self._rules, unchanged[0], unchanged[1], shifts)
+            chosen = Weights(_filled([name == output for name in OUTPUTS], len(OUTPUTS)), weights)
+            with blaming(self._planner):
+                gradient, (found, steps, end) = jax.device_get(self._run(knobs, chosen, world))
+            if end != End.OVERFLOW:
+                return Slopes(found, int(steps), End(int(end)), gradient)
+            if world.size == SIZE_CLASSES[-1]:
+                raise InputError("an episode has more actors or contacts than the largest size class holds")
+            self._world = jax.device_put(
+                padded(self._tables, SIZE_CLASSES[SIZE_CLASSES.index(world.size) + 1])
+            )
+
+
+class _Nudged(Planner):
+    """A planner whose plan on each tick is so much faster, and turns so much more."""
+
+    planner: Planner
+    nudges: Float[Array, "ticks 2"]
+    inputs = property(lambda self: self.planner.inputs)  # type: ignore[assignment]
+    plan_dt = property(lambda self: self.planner.plan_dt)  # type: ignore[assignment]
+
+    def init(self, key: PRNGKeyArray) -> Any:
+        return self.planner.init(key)
+
+    def plan(self, memory: Any, obs: Observation) -> tuple[Any, Plan]:
+        memory, plan = self.planner.plan(memory, obs)
+        plan = check_plan(plan, self.plan_dt)
+        farther, turn = self.nudges[obs.tick][:, None] * (self.plan_dt * jnp.arange(1, len(plan) + 1))[None]
+        x, y, heading = plan.T
+        # To first order, which is all that a gradient at zero needs.
+        x, y = x + farther * jnp.cos(heading) - y * turn / 2, y + farther * jnp.sin(heading) + x * turn / 2
+        return memory, jnp.column_stack([x, y, heading + turn])
+
+
+def _outputs(
+    knobs: Knobs, world: World, traffic: Traffic, key: PRNGKeyArray, temperature: Any, truncation: int | None
+) -> tuple[SmoothScore, Array, Array]:
+    """The scores of an episode with these knobs, its length and its `End`."""
+    planner = _Nudged(knobs.planner, knobs.plan)
+    world = world.with_time_shift(knobs.time_shift_s)
+    loop = begin(planner, world, knobs.rules, traffic, key)
+    ego, (ahead, left, turn, speed) = loop.state.ego, knobs.start
+    move = jnp.stack(into_axes(ahead, left, jnp.cos(ego.heading), -jnp.sin(ego.heading)))
+    ego = ego.replace(xy=ego.xy + move, heading=ego.heading + turn, speed=ego.speed + speed)
+    loop = loop._replace(state=loop.state.replace(ego=ego))
+    found, trace = smooth_drive(planner, world, knobs.rules, loop, temperature, truncation)
+    return found, trace.steps, trace.end
+
+
+@functools.partial(jax.jit, static_argnames="truncation")
+@functools.partial(jax.grad, has_aux=True, allow_int=True)
+def _slopes(knobs: Knobs, weights: Weights, world: World, **options: Any) -> tuple[Array, tuple]:
+    found, steps, end = _outputs(knobs, world, **options)
+    values = jnp.stack([getattr(found, name) for name in OUTPUTS])
+    total = jnp.sum(weights.outputs * values) + jnp.sum(weights.actor_margins * found.actor_margin_m)
+    return total, (found, steps, end)
+
+
+def _filled(values: Any, length: int) -> Any:
+    return np.pad(np.asarray(values, np.float32), (0, length - len(values)))
