@@ -24,7 +24,7 @@ def arc(
     curvature: Values,
     *,
     max_jerk: Values | float = 3.0,
-    min_speed: float = 0.0,
+    min_speed: Values | float = 0.0,
 ) -> Plan:
     """The plan that turns at `curvature` [1/m] and moves the acceleration towards `accel` [m/s^2].
 
@@ -37,7 +37,8 @@ def arc(
     speed = jnp.maximum(obs.speed + SPEED_LEAD_S * command, min_speed)
     travel = speed * PLAN_TIMES
     turn = jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE) * travel
-    chord = travel * jnp.sinc(turn / (2 * jnp.pi))
+    # The derivative of sinc is NaN where the square of its argument underflows.
+    chord = travel * jnp.sinc(jnp.where(jnp.abs(turn) < 1e-4, 0.0, turn) / (2 * jnp.pi))
     return jnp.stack([chord * jnp.cos(turn / 2), chord * jnp.sin(turn / 2), turn], axis=1)
 
 

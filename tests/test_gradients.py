@@ -65,7 +65,7 @@ CASES = {
     ),
     "near the edge": (straight("open"), Weaver(after_m=-4.2), "P_off", "after_m"),
     "over the edge": (straight("open"), Weaver(after_m=-4.9), "P_off", "after_m"),
-    "far from the route": (straight("open"), Weaver(after_m=13.5), "P_SD", "after_m"),
+    "far from the route": (straight("open"), Weaver(after_m=-9.5), "P_SD", "after_m"),
     "just before red": (RED, Weaver(speed_mps=8.3), "P_TL", "speed_mps"),
     "caught by red": (RED, Weaver(speed_mps=7.9), "P_TL", "speed_mps"),
     "late": (TURN, Weaver(speed_mps=6.0, after_m=WIDTH, change_s=16.2), "P_PLC", "change_s"),
@@ -86,7 +86,7 @@ def test_the_surrogate_tends_to_the_exact_score(case):
     assert (exact < 1) == (case in CHARGED)
     assert abs(getattr(warm, factor) - exact) > abs(getattr(cool, factor) - exact)
     assert [getattr(cold, name) for name in FACTORS] == approx(
-        [getattr(cold.exact, name) for name in FACTORS], abs=2e-3
+        [float(getattr(cold.exact, name)) for name in FACTORS], abs=2e-3
     )
     assert cold.surrogate == approx(cold.exact.RouteDS, abs=0.2)
 
@@ -140,7 +140,7 @@ def test_plans_matter_from_the_warm_up_to_the_near_miss(close_call):
     _, found = close_call
     plans = gradients(found, "P_col", "plan.speed_mps").set_index("tick")["gradient"]
     assert not plans[:15].any() and plans[15:80].lt(0).all() and np.abs(plans[110:]).max() < 1e-6
-    # Weaver's plans are 1.1 m/s faster for each m/s that it wants, and all of them count.
+    # Weaver's plans are 1.1 * 1.5 m/s faster for each m/s that it wants, and all of them count.
     wanted = gradients(found, "P_col", "planner.speed_mps")["gradient"].item()
     assert 1.1 * 1.5 * plans.sum() == approx(wanted, rel=0.02)
     ahead = gradients(found, "P_col", "start.ahead_m")["gradient"].item()

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from odyssey_jax.geometry.boxes import Boxes
+from odyssey_jax.geometry.boxes import Boxes, rounded_separation
 from odyssey_jax.geometry.frames import into_axes, norm
 from odyssey_jax.geometry.grid import SIGHT_M
 from odyssey_jax.geometry.segments import FAR, nearest
 from odyssey_jax.loops import first_true, for_each, in_blocks, last_true, select, take
-from odyssey_jax.metrics import collisions, red_lights
+from odyssey_jax.metrics import red_lights
+from odyssey_jax.metrics.collisions import CLEAR_M
 from odyssey_jax.metrics.lane_choice import Crossings
 from odyssey_jax.metrics.route_completion import MIN_PATH_M
 from odyssey_jax.rules import EGO_LENGTH_M, EGO_WIDTH_M, WARMUP_TICKS, Rules
@@ -64,13 +65,15 @@ class Path(NamedTuple):
 def sight(world: World, rules: Rules, state: State) -> Sight:
     """Look at one tick."""
     ego, actors = state.ego.box, state.actors
+    scored = actors.present & (actors.kind <= ActorKind.BICYCLE)
+    gap = jnp.where(scored, rounded_separation(ego, actors.box), CLEAR_M)
     behind = -actors.box.seen_from(ego).x - EGO_LENGTH_M / 2
     standing = STANDING_M * (1 - state.ego.center_speed / rules.collision.stopped_mps)
     lights = sections.lights(world, state.tick - state.opened)
     return Sight(
         body=jnp.stack([ego.x, ego.y, ego.cos, ego.sin]),
         actor=2 * actors.id + (actors.kind == ActorKind.PEDESTRIAN),
-        blame_m=jnp.maximum(collisions.gaps(ego, actors), jnp.maximum(behind, standing)),
+        blame_m=jnp.maximum(gap, jnp.maximum(behind, standing)),
         off_road=state.tally.off_road,
         red=red_lights.are_red(world, state.tally.red_lights.approach, lights),
     )
@@ -91,10 +94,10 @@ def to_actors(
             place.at[nearer].set(tick * slots + jnp.arange(slots), mode="drop"),
         )
 
-    nothing = jnp.full(tracks, collisions.CLEAR_M, jnp.float32), jnp.full(tracks, -1, jnp.int32)
+    nothing = jnp.full(tracks, CLEAR_M, jnp.float32), jnp.full(tracks, -1, jnp.int32)
     _, place = lax.fori_loop(WARMUP_TICKS, path.steps + 1, visit, nothing)
     at = jnp.divmod(place, slots)
-    return jnp.where(place >= 0, seen.blame_m[at], collisions.CLEAR_M), seen.actor[at] & 1 == 1
+    return jnp.where(place >= 0, seen.blame_m[at], CLEAR_M), seen.actor[at] & 1 == 1
 
 
 def to_road_edge(world: World, path: Path, rules: Rules) -> Float[Array, " ticks"]:

@@ -96,8 +96,8 @@ class _Nudged(Planner):
 
     planner: Planner
     nudges: Float[Array, "ticks 2"]
-    inputs = property(lambda self: self.planner.inputs)  # type: ignore[assignment]
-    plan_dt = property(lambda self: self.planner.plan_dt)  # type: ignore[assignment]
+    inputs = property(lambda self: self.planner.inputs)
+    plan_dt = property(lambda self: self.planner.plan_dt)
 
     def init(self, key: PRNGKeyArray) -> Any:
         return self.planner.init(key)

@@ -95,7 +95,8 @@ def smooth_drive(
     )
     trace = lax.stop_gradient(trace_of(loop.state, frames))
     exact = score(world, trace, lax.stop_gradient(rules))
-    path = margins.Path(*seen.body.T, jnp.cumsum(moved) - moved, trace.steps)
+    x, y, cos, sin = seen.body.T
+    path = margins.Path(x, y, cos, sin, jnp.cumsum(moved) - moved, trace.steps)
     share = functools.partial(violation, temperature=temperature)
 
     slope = jnp.where((exact.P_SD == 1) & (exact.RC < 1), jnp.sum(gained - lax.stop_gradient(gained)), 0.0)

@@ -71,7 +71,8 @@ def to_the_end(
         return lax.cond(any_in_batch(~loop.state.done), run, skip, loop)
 
     loop, chunks = lax.scan(chunk, loop, length=trace_ticks(world) // CHUNK_TICKS)
-    return loop, *jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:]), chunks)
+    seen, given = jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:]), chunks)
+    return loop, seen, given
 
 
 def begin(planner: Planner, world: World, rules: Rules, traffic: str | Traffic, key: PRNGKeyArray) -> Loop:

@@ -42,18 +42,32 @@ def separation(a: Boxes, b: Boxes) -> Values:
     It is at most zero exactly when the boxes touch, and then it is minus the depth of the overlap.
     Otherwise it is a lower bound of their distance.
     """
+    on_a, on_b = _axis_gaps(a, b)
+    return jnp.maximum(jnp.maximum(*on_a), jnp.maximum(*on_b))
+
+
+def rounded_separation(a: Boxes, b: Boxes) -> Values:
+    """`separation`, but measured diagonally between corners, so that both directions have a gradient."""
+
+    def rounded(ahead: Values, aside: Values) -> Values:
+        return jnp.where((ahead > 0) & (aside > 0), norm(ahead, aside), jnp.maximum(ahead, aside))
+
+    return jnp.maximum(*(rounded(*gaps) for gaps in _axis_gaps(a, b)))
+
+
+def _axis_gaps(a: Boxes, b: Boxes) -> tuple[tuple[Values, Values], tuple[Values, Values]]:
     b = b.seen_from(a)
     cos, sin = jnp.abs(b.cos), jnp.abs(b.sin)
     along_b, across_b = into_axes(b.x, b.y, b.cos, b.sin)
-    on_a = jnp.maximum(
+    on_a = (
         jnp.abs(b.x) - (a.length + b.length * cos + b.width * sin) / 2,
         jnp.abs(b.y) - (a.width + b.length * sin + b.width * cos) / 2,
     )
-    on_b = jnp.maximum(
+    on_b = (
         jnp.abs(along_b) - (b.length + a.length * cos + a.width * sin) / 2,
         jnp.abs(across_b) - (b.width + a.length * sin + a.width * cos) / 2,
     )
-    return jnp.maximum(on_a, on_b)
+    return on_a, on_b
 
 
 def distance(a: Boxes, b: Boxes) -> Values:

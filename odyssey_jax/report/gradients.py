@@ -43,9 +43,9 @@ class Sensitivities:
         ]
 
         figure = Figure(figsize=(11, 6.5), layout="constrained")
-        axes = figure.subplot_mosaic(
-            [["leaves", "actors"], ["leaves", "actors"], *([name] * 2 for name in PLAN)]
-        )
+        grid = figure.add_gridspec(3, 2, height_ratios=[2.6, 1, 1])
+        places = {"leaves": grid[0, 0], "actors": grid[0, 1], PLAN[0]: grid[1, :], PLAN[1]: grid[2, :]}
+        axes = {name: figure.add_subplot(place) for name, place in places.items()}
         name = "surrogate" if output == "surrogate" else f"{output} (surrogate)"
         figure.suptitle(
             f"Gradients of the {name}: {episode.scene}, {episode.react}. "
