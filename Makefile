@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: gpu-check install demo test lint
+.PHONY: gpu-check install demo test notebooks lint
 
 install: .venv/.installed
 
@@ -11,7 +11,7 @@ install: .venv/.installed
 	touch $@
 
 .venv/.installed: .venv/.core
-	$(BIN)/pip install --quiet --editable '.[maps,sumo,render,ray,gym,dev]'
+	$(BIN)/pip install --quiet --editable '.[maps,sumo,render,ray,gym,notebooks,dev]'
 	touch $@
 
 demo: .venv/.core
@@ -19,6 +19,11 @@ demo: .venv/.core
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The executed copies go to build/notebooks. Copy one back to refresh its stored outputs.
+notebooks: install
+	$(BIN)/jupyter-nbconvert --execute --ExecutePreprocessor.record_timing=False --to notebook \
+		--output-dir build/notebooks notebooks/*.ipynb
 
 gpu-check:
 	$(BIN)/python -m render_bridge.gpu_check

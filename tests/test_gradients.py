@@ -147,9 +147,9 @@ def test_plans_matter_from_the_warm_up_to_the_near_miss(close_call):
     assert ahead < 0
 
 
-def test_sensitivities_are_plotted_as_a_surrogate(close_call, tmp_path):
+def test_sensitivities_are_plotted_as_a_surrogate(close_call):
     figure = close_call[1].plot("P_col")
-    figure.savefig(tmp_path / "plot.png")
+    assert figure._repr_png_().startswith(b"\x89PNG")
     assert "surrogate" in figure.get_suptitle()
     assert "$car$" in [label.get_text() for axes in figure.axes for label in axes.get_yticklabels()]
     with pytest.raises(oj.InputError, match="no episode"):

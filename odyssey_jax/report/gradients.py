@@ -28,7 +28,7 @@ class Sensitivities:
         self, output: str = "surrogate", *, scene: str | None = None, react: str | None = None
     ) -> "Figure":
         """One output's gradients in one episode, which by default is that with the lowest surrogate."""
-        from matplotlib.figure import Figure  # Matplotlib is slow to import
+        from odyssey_jax.report.figure import InlineFigure  # Matplotlib is slow to import
 
         if output not in OUTPUTS:
             raise InputError(f"the output is one of {', '.join(OUTPUTS)}, not {output!r}")
@@ -42,7 +42,7 @@ class Sensitivities:
             (table[["scene", "react", "output"]] == [episode.scene, episode.react, output]).all(axis=1)
         ]
 
-        figure = Figure(figsize=(11, 6.5), layout="constrained")
+        figure = InlineFigure(figsize=(11, 6.5), layout="constrained")
         grid = figure.add_gridspec(3, 2, height_ratios=[2.6, 1, 1])
         places = {"leaves": grid[0, 0], "actors": grid[0, 1], PLAN[0]: grid[1, :], PLAN[1]: grid[2, :]}
         axes = {name: figure.add_subplot(place) for name, place in places.items()}

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from odyssey_jax.geometry.polyline import Points, direction
 from odyssey_jax.report import breakdown, style
 from odyssey_jax.report.clip import Clip, Table
+from odyssey_jax.report.figure import InlineFigure
 from odyssey_jax.report.video import write_mp4
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M
 from odyssey_jax.runner.records import SKETCH_POSES, SKETCH_TICKS
@@ -105,7 +106,7 @@ class BirdsEye:
 
 def chart(runs: pd.DataFrame, events: pd.DataFrame, title: str) -> Figure:
     """The episodes' RouteDS in order, and the points that each penalty took."""
-    figure = Figure((11, 4), layout="constrained")
+    figure = InlineFigure((11, 4), layout="constrained")
     scores, penalties = figure.subplots(1, 2)
     lost = breakdown.by_penalty(runs, events)["points"]
     rules, modes = list(lost.groupby("rule").mean().sort_values().index), runs.groupby("react", sort=False)
