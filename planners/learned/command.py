@@ -1,0 +1,79 @@
+"""`odyssey train`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from odyssey_jax.errors import InputError
+from planners.learned.settings import GUIDANCE, Settings
+
+SCENE_SEED = 101  # of generated training scenes. Test on another
+
+
+def run(
+    scenes: tyro.conf.Positional[tuple[Path, ...]] = (),
+    *,
+    out: Path,
+    planner: Literal["learned", "learned-command"] = "learned",
+    generate: int | None = None,
+    rounds: int = Settings.rounds,
+    drives: int = Settings.drives,
+    steps: int = Settings.steps,
+    fine_tune: int = Settings.fine_tune,
+    traffic: str = ",".join(Settings.traffic),
+    seed: int = Settings.seed,
+    start: str | None = None,
+) -> int:
+    """Train a small planner to imitate the expert. Run it again to resume.
+
+    Args:
+        scenes: Scene files or folders. Without any, and without --generate, the bundled scenes.
+        out: The folder for checkpoints, planner.npz and history.csv.
+        planner: The first is guided by the SD route, and the second only by the driving command.
+        generate: Train on this many scenes of `odyssey generate --seed 101`, which are made in OUT/scenes.
+        rounds: Of imitation. The expert drives in the first, and corrects the learner in the others.
+        drives: The most scenes that a round drives.
+        steps: Gradient steps in each round.
+        fine_tune: Gradient steps on the smooth score through the simulator, after the last round.
+        traffic: nr, r or nr,r. Rounds take them in turn.
+        seed: For the first weights, and for every random choice.
+        start: A trained planner to go on from: the name of a shipped one, or a planner.npz.
+    """
+    settings = Settings(
+        planner=planner,
+        rounds=rounds,
+        drives=drives,
+        steps=steps,
+        fine_tune=fine_tune,
+        traffic=tuple(kind.strip() for kind in traffic.split(",")),
+        seed=seed,
+    )
+    if generate is not None and (scenes or generate < 1):
+        raise InputError("--generate takes a count of at least 1, and stands in the place of scene files")
+
+    from planners.learned.checkpoints import PLANNER
+    from planners.learned.planner import GUIDED_BY, load
+    from planners.learned.training import train
+
+    first = None if start is None else GUIDED_BY[GUIDANCE[start]]() if start in GUIDANCE else load(start)
+    sources = _generated(out, generate) if generate else scenes or None
+    train(sources, **dataclasses.asdict(settings), start=first, out=out, progress=True)
+    print(f"Evaluate it with: odyssey eval --planner {out / PLANNER}")
+    return 0
+
+
+def _generated(out: Path, count: int) -> list[Path]:
+    """The files of the first `count` scenes. A run that has begun to train keeps the ones it has."""
+    from odyssey_jax.cli import generate
+    from planners.learned.checkpoints import MANIFEST
+
+    def files() -> list[Path]:
+        return sorted((out / "scenes").glob(f"town-{SCENE_SEED}-*"))[:count]
+
+    if len(files()) < count:
+        if (out / MANIFEST).exists():
+            raise InputError(f"{out} holds another run, with other scenes, so choose another folder")
+        generate.run(out=out / "scenes", count=count, seed=SCENE_SEED)
+    return files()

@@ -1,0 +1,176 @@
+"""The observation as the network reads it: measured along the ways, and scaled to about one."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from odyssey_jax.geometry.frames import Values, into_axes, norm
+from odyssey_jax.rules import EGO_WIDTH_M
+from odyssey_jax.scene.types import ActorKind, Light
+from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Place, coast
+from odyssey_jax.world.interfaces import Observation
+from planners.expert.lanes import ON_LANE_M
+from planners.expert.others import MAX_CURVATURE, Tracks
+from planners.learned.guidance import STATIONS, Guidance, guide
+from planners.learned.ways import ARC, Way, settling
+
+WAY_FEATURES, ROAD_FEATURES, ACTOR_FEATURES = 41, 52, 43
+NEAR_ACTORS, WATCHED = 24, 12  # the first bear on the choice of a way, and the second on the speed along it
+NEAR_SIGNALS = 32
+FORECAST_S = np.array([0.75, 1.5, 2.5, 4.0], np.float32)
+FAR_M = 80.0
+LARGEST = 6.0  # no feature is larger
+
+
+class Options(NamedTuple):
+    """What the choice of a way rests on."""
+
+    ways: Float[Array, "ways features"]
+    exists: Bool[Array, " ways"]
+    guidance: Guidance
+
+
+class Outlook(NamedTuple):
+    """What the driving along one way rests on."""
+
+    road: Float[Array, " features"]
+    actors: Float[Array, "watched features"]
+    present: Bool[Array, " watched"]
+
+
+def options(obs: Observation, ways: Way, kind: str) -> Options:
+    """Each way's shape, its neighbours, and who is on it. `kind` is that of the guidance."""
+    assert obs.actors is not None and obs.actors_mask is not None
+    x, y, _, vx, vy, length, width = obs.actors[:NEAR_ACTORS].T
+    present = obs.actors_mask[:NEAR_ACTORS]
+
+    def describe(way: Way) -> Float[Array, " features"]:
+        path, place = way.path, way.path.locate(x, y)
+        along = vx * place.cos + vy * place.sin
+        on_it = present & (jnp.abs(place.aside) < (width + EGO_WIDTH_M) / 2 + 0.3)
+        traffic = []
+        for there, gap in (
+            (place.arc > 0, place.arc - FRONT_M - length / 2),
+            (place.arc <= 0, -place.arc - REAR_M - length / 2),
+        ):
+            gap = jnp.where(on_it & there, gap, FAR_M)
+            first = jnp.argmin(gap)
+            closing = jnp.where(gap[first] < FAR_M, obs.speed - along[first], 0.0)
+            traffic += [*_nearness(gap[first]), closing / 5]
+        others = jnp.where(ways.exists, ways.path.y[:, 0] - path.y[0], 0.0)
+        return _joined(
+            path.heading[STATIONS],
+            way.connector[STATIONS],
+            way.known[STATIONS],
+            [path.y[0] / 2, jnp.abs(path.y[0]), 5 * path.heading[0], path.y[0] * path.heading[0]],
+            [path.y[STATIONS[2]] / 3, jnp.abs(path.y[STATIONS[2]]) / 3],
+            [jnp.max(others) / 4, jnp.min(others) / 4, obs.speed / 5, *_nearness(_junction(way)[0])],
+            traffic,
+        )
+
+    return Options(jax.vmap(describe)(ways), ways.exists, guide(obs, ways, kind))
+
+
+def outlook(obs: Observation, tracks: Tracks, way: Way) -> Outlook:
+    """The road and the lights along a way, and the actors that come nearest to it."""
+    assert obs.actors is not None and obs.actors_mask is not None and obs.actors_kind is not None
+    x, y, _, vx, vy, _, _ = obs.actors.T
+    place = way.path.locate(x, y)
+    drift = FORECAST_S[-1] * into_axes(vx, vy, place.cos, place.sin)[1]
+    apart = jnp.abs(place.aside + jnp.clip(-place.aside, jnp.minimum(drift, 0), jnp.maximum(drift, 0)))
+    rank = jnp.where(obs.actors_mask, apart + norm(x, y) / 8 + jnp.maximum(-x, 0) / 3, jnp.inf)
+    rows = lax.top_k(-lax.stop_gradient(rank), WATCHED)[1]
+    watched = jax.tree.map(lambda column: column[rows], (obs.actors, obs.actors_kind, tracks, place))
+    return Outlook(_road(obs, way), _actors(obs.speed, way, *watched), obs.actors_mask[rows])
+
+
+def _road(obs: Observation, way: Way) -> Float[Array, " features"]:
+    """The ego's own acceleration is left out: a network that saw it would learn to repeat it."""
+    assert obs.signals is not None and obs.signals_light is not None
+    speed, signals, light = obs.speed, obs.signals[:NEAR_SIGNALS], obs.signals_light[:NEAR_SIGNALS]
+    entry, exit_ = (way.path.locate(signals[:, column], signals[:, column + 1]) for column in (0, 3))
+    ends_here = (jnp.abs(exit_.aside) < ON_LANE_M) | (exit_.arc > ARC[-1])
+    governs = ends_here & (jnp.abs(entry.aside) < ON_LANE_M) & (exit_.arc > jnp.maximum(entry.arc, 0))
+    lights = []
+    for colour in Light:
+        gap = jnp.min(jnp.where(governs & (light == colour), entry.arc - FRONT_M, FAR_M))
+        lights += [gap < FAR_M, *_nearness(gap), jnp.where(gap < FAR_M, _braking(speed, gap), 0.0)]
+
+    bend_speed = jnp.sqrt(1 / (jnp.abs(way.curvature) + 2e-3))  # at 1 m/s^2 sideways
+    slowest = [lax.cummin(values)[STATIONS[1:]] for values in (1.5 * bend_speed, way.limit)]
+    start, end = _junction(way)
+    return _joined(
+        [speed / 5, jnp.tanh(speed), way.path.y[0] / 2, jnp.abs(way.path.y[0]) / 2, way.width[0] / 4],
+        jnp.tanh((jnp.minimum(*slowest) - speed) / 4) * 2,
+        slowest[1] / 10,
+        way.path.heading[STATIONS],
+        [way.connector[0], *_nearness(start - FRONT_M), _braking(speed, start - FRONT_M), *_nearness(end)],
+        [jnp.mean(way.known), way.limit[0] / 10, jnp.clip(way.limit[0] - speed, -3, 3)],
+        lights,
+    )
+
+
+def _actors(
+    speed: Values, way: Way, actors: Float[Array, "watched 7"], kind: Array, tracks: Tracks, place: Place
+) -> Float[Array, "watched features"]:
+    x, y, heading, vx, vy, length, width = actors.T
+    cos, sin = into_axes(jnp.cos(heading), jnp.sin(heading), place.cos, place.sin)
+    along, across = into_axes(vx, vy, place.cos, place.sin)
+    half_length = (length * jnp.abs(cos) + width * jnp.abs(sin)) / 2
+    half_width = (length * jnp.abs(sin) + width * jnp.abs(cos) + EGO_WIDTH_M) / 2
+    gap = place.arc - half_length - FRONT_M
+    offsets = settling(way, jnp.zeros(()), speed)[0]
+    aside = place.aside - way.path.sample(offsets, gap + FRONT_M / 2)
+    columns = [
+        *(kind == one for one in (ActorKind.VEHICLE, ActorKind.PEDESTRIAN, ActorKind.BICYCLE)),
+        *(length / 5, width / 2, x / 20, jnp.tanh(y / 5), cos, sin, along / 5, across / 2),
+        *(jnp.tanh(tracks.speed), tracks.accel / 2, 3 * tracks.yaw_rate, speed / 5, (speed - along) / 5),
+        *(gap / 20, *_nearness(gap), jnp.tanh(place.arc / 4), jnp.tanh(aside / 3), place.aside / 10),
+        *(jnp.tanh(jnp.abs(aside) - half_width), jnp.tanh(jnp.abs(place.aside) - half_width)),
+        _braking(jnp.maximum(speed - along, 0), gap - 2),
+        (3 + speed) / jnp.maximum(gap, 1.0),
+        jnp.tanh(-across * jnp.sign(aside)),
+    ]
+
+    # Each keeps its acceleration and its turn for a while.
+    times = jnp.asarray(FORECAST_S)[:, None]
+    travel = coast(tracks.speed[None], tracks.accel[None], times, accel_for_s=2.5).arc
+    curvature = jnp.clip(tracks.yaw_rate / jnp.maximum(tracks.speed, 1.0), -MAX_CURVATURE, MAX_CURVATURE)
+    course = jnp.arctan2(vy, jnp.where(tracks.speed > 0, vx, 1.0))[None]
+    course += jnp.tanh(curvature[None] * travel / 2)
+    later = way.path.locate(
+        (x[None] + travel * jnp.cos(course)).ravel(), (y[None] + travel * jnp.sin(course)).ravel()
+    )
+    arc, aside = later.arc.reshape(travel.shape), later.aside.reshape(travel.shape)
+    columns += [
+        *(arc / 20),
+        *(2 * jnp.tanh((arc - FRONT_M / 2 - speed * times) / 12)),
+        *jnp.tanh(aside / 4),
+        *jnp.tanh((jnp.abs(aside) - half_width[None]) / 2),
+    ]
+    stacked = jnp.stack([jnp.broadcast_to(column, x.shape).astype(jnp.float32) for column in columns], axis=1)
+    return jnp.clip(stacked, -LARGEST, LARGEST)
+
+
+def _junction(way: Way) -> tuple[Values, Values]:
+    """How far ahead the next junction starts, and where that one or the present one ends [m]."""
+    change = jnp.diff(way.connector)
+    return jnp.min(jnp.where(change > 0, ARC[1:], FAR_M)), jnp.min(jnp.where(change < 0, ARC[1:], FAR_M))
+
+
+def _nearness(gap: Values) -> tuple[Values, Values]:
+    """A distance at two scales, both zero when it is far."""
+    return 1 - jnp.tanh(gap / 5), 1 - jnp.tanh(gap / 30)
+
+
+def _braking(speed: Values, gap: Values) -> Values:
+    """Half of the deceleration that stops within `gap` [m/s^2]."""
+    return speed**2 / (4 * jnp.maximum(gap, 0.5))
+
+
+def _joined(*parts: Array | list) -> Float[Array, " features"]:
+    return jnp.clip(jnp.concatenate([jnp.asarray(part, jnp.float32) for part in parts]), -LARGEST, LARGEST)

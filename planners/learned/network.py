@@ -1,0 +1,110 @@
+"""The network: it chooses a way, and then how to drive along it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from odyssey_jax.geometry.frames import Values
+from odyssey_jax.scene.types import Command
+from planners.encoders import RouteAttention, SegmentEncoder
+from planners.learned.features import ACTOR_FEATURES, ROAD_FEATURES, WAY_FEATURES, Options, Outlook
+from planners.learned.guidance import FIT_FEATURES
+
+Weights = dict[str, Any]  # nested, with an array at each leaf
+
+WAY_WIDTH, TOKEN_WIDTH, WIDTH = 48, 16, 64
+UNHINDERED_MPS2 = 3.0  # what an actor allows before the network has learned anything
+SOFTNESS_MPS2 = 0.25  # of the minimum over what the road and each actor allow
+
+
+class Network(nnx.Module):
+    """The same for both kinds of guidance, but for the layers that read it."""
+
+    def __init__(self, kind: str, rngs: nnx.Rngs) -> None:
+        self.kind = kind
+        self.encoder = (
+            SegmentEncoder(TOKEN_WIDTH, frequencies=4, rngs=rngs)
+            if kind == "route"
+            else _CommandEncoder(TOKEN_WIDTH, rngs)
+        )
+        self.attention = RouteAttention(TOKEN_WIDTH, heads=1, hidden=2 * TOKEN_WIDTH, rngs=rngs)
+        self.way = _Layers(WAY_FEATURES + FIT_FEATURES[kind], WIDTH, WAY_WIDTH, rngs)
+        self.rivals = nnx.Linear(WAY_WIDTH, WAY_WIDTH, rngs=rngs)
+        self.choice = _Layers(WAY_WIDTH, WAY_WIDTH, 1, rngs)
+        self.road = _Layers(ROAD_FEATURES + WAY_WIDTH, 2 * WIDTH, WIDTH, rngs)
+        self.actor = _Layers(ACTOR_FEATURES, WIDTH, WIDTH, rngs)
+        self.setting = nnx.Linear(ROAD_FEATURES, WIDTH, rngs=rngs)
+        self.allowance = _Layers(WIDTH, WIDTH // 2, 1, rngs)
+        self.control = _Layers(2 * WIDTH, WIDTH, 2, rngs)
+
+    def choose(self, options: Options) -> tuple[Float[Array, " ways"], Float[Array, "ways width"]]:
+        """A logit for each way, and what the network makes of that way."""
+        guidance = options.guidance
+        ways = self.way(jnp.concatenate([options.ways, guidance.fit], axis=1))
+        guided = self.attention(ways[:, :TOKEN_WIDTH], *self.encoder(guidance.rows, guidance.mask))
+        ways = jnp.concatenate([guided, ways[:, TOKEN_WIDTH:]], axis=1)
+        ways = nnx.relu(ways + self.rivals(_pooled(ways, options.exists))[None])
+        return jnp.where(options.exists, self.choice(ways)[:, 0], -1e9), ways
+
+    def drive(self, way: Float[Array, " width"], outlook: Outlook) -> tuple[Values, Values]:
+        """The acceleration [m/s^2], and how far to keep to the left of the centreline [m].
+
+        The acceleration is the least that the road or any one actor allows, so what is learned from one
+        actor holds in a crowd.
+        """
+        road = nnx.relu(self.road(jnp.concatenate([outlook.road, way])))
+        actors = nnx.relu(self.actor(outlook.actors) + self.setting(outlook.road)[None])
+        free, aside = self.control(jnp.concatenate([road, _pooled(actors, outlook.present)]))
+        allowed = jnp.where(outlook.present, UNHINDERED_MPS2 + 2 * self.allowance(actors)[:, 0], 1e3)
+        accel = -SOFTNESS_MPS2 * jax.nn.logsumexp(-jnp.append(allowed, free) / SOFTNESS_MPS2)
+        return accel, jnp.tanh(aside)
+
+
+def initial_weights(kind: str, seed: int) -> Weights:
+    """Those of an untrained network."""
+    return _split(kind, jax.random.key(seed))[1]
+
+
+def network_of(kind: str, weights: Weights) -> Network:
+    """The network that has these weights."""
+    return nnx.merge(blueprint(kind)[0], weights)
+
+
+@functools.cache
+def blueprint(kind: str) -> tuple[nnx.GraphDef, Weights]:
+    """The network's structure, and the shapes of its weights."""
+    return jax.eval_shape(lambda: _split(kind, jax.random.key(0)))
+
+
+def _split(kind: str, key: Array) -> tuple[nnx.GraphDef, Weights]:
+    structure, state = nnx.split(Network(kind, nnx.Rngs(key)))
+    return structure, nnx.to_pure_dict(state)
+
+
+class _Layers(nnx.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.first = nnx.Linear(inputs, hidden, rngs=rngs)
+        self.second = nnx.Linear(hidden, outputs, rngs=rngs)
+
+    def __call__(self, rows: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        return self.second(nnx.relu(self.first(rows)))
+
+
+class _CommandEncoder(nnx.Module):
+    """The command as one token."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.embedding = nnx.Linear(len(Command), width, rngs=rngs)
+
+    def __call__(
+        self, command: Float[Array, "1 4"], mask: Bool[Array, "1"]
+    ) -> tuple[Float[Array, "1 width"], Bool[Array, "1"]]:
+        return self.embedding(command), mask
+
+
+def _pooled(rows: Float[Array, "rows width"], mask: Bool[Array, " rows"]) -> Float[Array, " width"]:
+    return jnp.max(jnp.where(mask[:, None], nnx.relu(rows), 0.0), axis=0)

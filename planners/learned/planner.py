@@ -1,0 +1,115 @@
+"""The learned planners: the network picks a way along the lanes, an acceleration, and a place in the lane."""
+
+import os
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import PRNGKeyArray
+
+from odyssey_jax.geometry.frames import Values
+from odyssey_jax.loops import take
+from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M
+from odyssey_jax.sim.proposals import coast
+from odyssey_jax.sim.surroundings import ACTORS
+from odyssey_jax.world.interfaces import Observation, Plan, Planner
+from planners.expert.others import Tracks, no_tracks, track
+from planners.expert.paces import COMFORT_BRAKING_MPS2, CREEPING, Pace
+from planners.expert.steering import overdriven
+from planners.learned.features import Options, options, outlook
+from planners.learned.network import Weights, network_of
+from planners.learned.ways import Way, find_ways, settling
+from planners.learned.weights import load_weights, save_weights
+from planners.tracking import PLAN_TIMES, arc
+
+SHIPPED = Path(__file__).parent / "trained"
+MAX_ACCEL_MPS2 = 1.8
+ALARM_MPS2 = -COMFORT_BRAKING_MPS2 - 0.7  # to ask for less than this is to give up comfort
+ACCEL_FOR_S = 2.0  # in a plan that is not revised
+
+
+class Decision(NamedTuple):
+    """What the planner saw on one tick, and what it chose."""
+
+    tracks: Tracks
+    ways: Way
+    options: Options
+    way: Way
+    accel: Values
+    aside: Values
+
+
+class Learned(Planner):
+    """Guided by the SD route. Without `weights`, it has the shipped ones.
+
+    It sees true boxes and lanes, so its score cannot be set beside a camera planner's.
+    """
+
+    weights: Weights = struct.field(
+        default_factory=lambda: load_weights(SHIPPED / "route.npz")[1], repr=False
+    )
+    guidance: ClassVar[str] = "route"
+    inputs: ClassVar[tuple[str, ...]] = ("actors", "lanes", "signals", "route")
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write a file for `load`. If its name ends in .npz, it also serves as a planner's name."""
+        save_weights(Path(path), self.guidance, self.weights)
+
+    def init(self, key: PRNGKeyArray) -> Tracks:
+        return no_tracks(ACTORS)
+
+    def plan(self, memory: Tracks, obs: Observation) -> tuple[Tracks, Plan]:
+        decision = decide(self, memory, obs)
+        return decision.tracks, plan_of(decision, obs)
+
+    def _whole_plan(self, memory: Tracks, obs: Observation) -> Plan:
+        decision = decide(self, memory, obs)
+        accel = jnp.minimum(decision.accel, MAX_ACCEL_MPS2)
+        travel = coast(obs.speed, accel, jnp.asarray(PLAN_TIMES), accel_for_s=ACCEL_FOR_S).arc
+        offsets, centre = settling(decision.way, decision.aside, obs.speed)[0], decision.way.path
+        path = centre.shifted(offsets, jnp.asarray(jnp.gradient(offsets, centre.step_m)))
+        return jnp.stack([path.sample(values, travel) for values in (path.x, path.y, path.heading)], axis=1)
+
+
+class LearnedCommand(Learned):
+    """Guided only by the driving command: left, straight or right."""
+
+    weights: Weights = struct.field(
+        default_factory=lambda: load_weights(SHIPPED / "command.npz")[1], repr=False
+    )
+    guidance: ClassVar[str] = "command"
+    inputs: ClassVar[tuple[str, ...]] = ("actors", "lanes", "signals")
+
+
+GUIDED_BY: dict[str, type[Learned]] = {"route": Learned, "command": LearnedCommand}
+
+
+def load(path: str | os.PathLike) -> Learned:
+    """The planner in a file that `odyssey train` or `save` wrote."""
+    kind, weights = load_weights(Path(path))
+    return GUIDED_BY[kind](weights)
+
+
+def decide(planner: Learned, memory: Tracks, obs: Observation) -> Decision:
+    """Run the network."""
+    network = network_of(planner.guidance, planner.weights)
+    tracks, ways = track(memory, obs, _yaw_rate(obs)), find_ways(obs)
+    offered = options(obs, ways, planner.guidance)
+    logits, meanings = network.choose(offered)
+    way, meaning = take((ways, meanings), jnp.argmax(logits))
+    return Decision(tracks, ways, offered, way, *network.drive(meaning, outlook(obs, tracks, way)))
+
+
+def plan_of(decision: Decision, obs: Observation) -> Plan:
+    """The arc that carries out a decision, within the expert's limits of braking, jerk and steering."""
+    pace = Pace(jnp.ones(()), jnp.zeros(()), decision.accel < ALARM_MPS2)
+    firmest = -pace.firmest(obs.speed)
+    halts = jnp.maximum(obs.speed, decision.accel) < CREEPING
+    accel = jnp.where(halts, firmest, jnp.clip(decision.accel, firmest, MAX_ACCEL_MPS2))
+    curvature = overdriven(settling(decision.way, decision.aside, obs.speed)[1], _yaw_rate(obs), obs.speed)
+    return arc(obs, accel, curvature, max_jerk=pace.jerk, min_speed=-jnp.inf)
+
+
+def _yaw_rate(obs: Observation) -> Values:
+    return -obs.velocity[1] / REAR_AXLE_TO_CENTER_M

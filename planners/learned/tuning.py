@@ -1,0 +1,51 @@
+"""Fine-tuning: gradient steps on the smooth score, through the simulator."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from odyssey_jax.analysis.smooth import smooth_score
+from odyssey_jax.loops import take
+from odyssey_jax.rules import Rules
+from odyssey_jax.world.tables import World
+from planners.learned.imitation import stepped
+from planners.learned.network import Weights
+from planners.learned.planner import Learned
+from planners.learned.practice import batch_of
+
+DRIVES = 8  # the most in one step
+RATE = 3e-5
+TRUNCATION_TICKS = 64
+
+
+def tune(
+    planner: Learned,
+    moments: optax.OptState,
+    tables: Sequence[World],
+    rules: Rules,
+    *,
+    size: str,
+    traffic: str,
+) -> tuple[Weights, optax.OptState, float]:
+    """One step on a drive of each scene. Gives the weights, the optimiser's state and the mean surrogate."""
+    gradients, surrogates = zip(
+        *(_slopes(planner, batch_of([table], size, traffic), rules, traffic) for table in tables), strict=True
+    )
+    gradient = jax.tree.map(lambda *parts: np.mean(parts, axis=0), *gradients)
+    return *stepped(planner.weights, moments, gradient, np.float32(RATE)), float(np.nanmean(surrogates))
+
+
+@functools.partial(jax.jit, static_argnames="traffic")
+def _slopes(planner: Learned, worlds: World, rules: Rules, traffic: str) -> tuple[Weights, Float[Array, ""]]:
+    """Each drive's gradient is clipped, so that one graze cannot outweigh all the others."""
+
+    def loss(planner: Learned) -> tuple[Array, Array]:
+        found = smooth_score(planner, take(worlds, 0), rules, traffic=traffic, truncation=TRUNCATION_TICKS)
+        return -found.log_surrogate, found.surrogate
+
+    gradient, surrogate = jax.grad(loss, has_aux=True)(planner)
+    return optax.projections.projection_l2_ball(gradient.weights), surrogate

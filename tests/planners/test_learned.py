@@ -1,0 +1,173 @@
+"""The learned planners: what they make of a staged crossroads, their files, and the shipped weights."""
+
+import io
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import odyssey_jax as oj
+from odyssey_jax.runner.planner_lookup import resolve_planner
+from odyssey_jax.scene.types import Command
+from planners.learned import Learned, LearnedCommand, load
+from planners.learned.lessons import UNBOUNDED_MPS2, wanted_accel
+from planners.learned.planner import SHIPPED
+from planners.learned.practice import mirrored
+from planners.learned.ways import ARC, find_ways
+from planners.tracking import arc
+
+WIDTH, RADIUS = 3.7, 12.0
+
+
+def piece(x, y, heading, *, connector=0):
+    return np.column_stack(np.broadcast_arrays(x, y, heading, WIDTH, 10.0, connector))
+
+
+def junction(*, command=Command.STRAIGHT, speed=6.0, lanes=True):
+    """The ego's lane forks 6 m ahead, to the left and straight on. One lane runs beside it, one against."""
+    steps, angles = np.linspace(0, 20, 11), np.linspace(0, np.pi / 2, 11)
+    pieces = [
+        (piece(steps - 14, 0, 0), [3, 4]),
+        (piece(steps - 14, -WIDTH, 0), [5]),
+        (piece(6 - steps, WIDTH, -np.pi), []),
+        (piece(6 + RADIUS * np.sin(angles), RADIUS * (1 - np.cos(angles)), angles, connector=1), [6]),
+        (piece(6 + steps, 0, 0, connector=1), [7]),
+        (piece(6 + steps, -WIDTH, 0, connector=1), []),
+        (piece(6 + RADIUS, RADIUS + steps, np.pi / 2), [8]),
+        (piece(26 + steps, 0, 0), [9]),
+        (piece(6 + RADIUS, RADIUS + 20 + steps, np.pi / 2), []),
+        (piece(46 + steps, 0, 0), []),
+    ][: None if lanes else 0]
+    points, successors = np.zeros((128, 11, 6)), np.full((128, 4), -1)
+    for row, (one, following) in enumerate(pieces):
+        points[row], successors[row, : len(following)] = one, following
+    obs = oj.Observation(
+        tick=50,
+        speed=speed,
+        velocity=np.array([speed, 0.0]),
+        acceleration=np.zeros(2),
+        history=np.zeros((4, 7)),
+        command=np.eye(4)[command],
+        route=np.zeros((120, 5)),
+        route_mask=np.zeros(120, bool),
+        actors=np.zeros((64, 7)),
+        actors_kind=np.full(64, -1),
+        actors_id=np.full(64, -1),
+        actors_mask=np.zeros(64, bool),
+        lanes=points,
+        lanes_successors=successors,
+        lanes_mask=np.arange(128) < len(pieces),
+        signals=np.zeros((64, 6)),
+        signals_light=np.full(64, -1),
+        signals_mask=np.zeros(64, bool),
+    )
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), obs)
+
+
+ways_of = jax.jit(find_ways)
+
+
+def test_a_way_for_each_branch_of_each_lane_that_runs_the_egos_way():
+    ways = ways_of(junction())
+    assert ways.exists.tolist() == [True] * 3 + [False] * 5
+    (left, straight, beside), bend = np.stack([ways.path.x, ways.path.y], axis=-1)[:3], RADIUS * np.pi / 2
+    np.testing.assert_allclose(straight, np.column_stack([ARC, 0 * ARC]), atol=1e-4)
+    np.testing.assert_allclose(beside, np.column_stack([ARC, 0 * ARC - WIDTH]), atol=1e-4)
+    angle = np.clip(ARC - 6, 0, bend) / RADIUS
+    x, y = ARC.clip(max=6) + RADIUS * np.sin(angle), RADIUS * (1 - np.cos(angle)) + (ARC - 6 - bend).clip(0)
+    np.testing.assert_allclose(left, np.column_stack([x, y]), atol=0.06)
+    np.testing.assert_allclose(ways.curvature[0, 5:11], 1 / RADIUS, rtol=0.01)
+    assert ARC[ways.known[2]].max() in (24, 26)  # its last piece ends at 26 m
+
+
+def test_with_no_lane_in_sight_the_only_way_is_straight_on():
+    ways = ways_of(junction(lanes=False))
+    assert ways.exists.sum() == 1 and not ways.known.any()
+    np.testing.assert_array_equal([ways.path.x[0], ways.path.y[0]], [ARC, 0 * ARC])
+
+
+def test_a_mirror_swaps_left_and_right():
+    obs = junction(command=Command.LEFT)
+    image = mirrored(obs, jnp.float32(-1))
+    assert image.command.argmax() == Command.RIGHT
+    np.testing.assert_allclose(ways_of(image).path.y, -ways_of(obs).path.y, atol=1e-5)
+    jax.tree.map(np.testing.assert_array_equal, mirrored(image, jnp.float32(-1)), obs)
+    jax.tree.map(np.testing.assert_array_equal, mirrored(obs, jnp.float32(1)), obs)
+
+
+@pytest.mark.parametrize(
+    ("speed", "accel", "hard", "bounds"),
+    [
+        (6.0, 0.3, False, (0.3, 0.3)),
+        (6.0, 1.5, False, (0.6, UNBOUNDED_MPS2)),
+        (6.0, -2.0, False, (-UNBOUNDED_MPS2, -0.6)),
+        (6.0, -2.0, True, (-2.0, -2.0)),
+        (0.0, 0.0, False, (-UNBOUNDED_MPS2, 0.0)),
+    ],
+)
+def test_a_plan_bounds_the_acceleration_that_it_was_made_for(speed, accel, hard, bounds):
+    obs = junction(speed=speed)
+    plan = arc(obs, accel, 0.1, max_jerk=15.0 if hard else 3.0, min_speed=-np.inf)
+    np.testing.assert_allclose(wanted_accel(obs, plan, hard=hard), bounds, atol=1e-4)
+
+
+def test_the_shipped_planners_are_small_and_do_not_see_the_routes_lanes():
+    by_route, by_command = resolve_planner("learned"), resolve_planner("learned-command")
+    assert set(by_route.inputs) == {"actors", "lanes", "signals", "route"}
+    assert set(by_command.inputs) == {"actors", "lanes", "signals"}
+    assert sum(file.stat().st_size for file in SHIPPED.iterdir()) < 5e6
+
+
+def test_learned_drives_the_bundled_scenes():
+    sheet = oj.evaluate("learned", oj.load_scenes()[::2], traffic="nr", width=1).summary.iloc[0]
+    assert sheet["final"] and sheet["RouteDS"] > 70 and sheet["SDC"] > 80
+
+
+def test_learned_command_obeys_and_copes_with_an_empty_world():
+    planner = LearnedCommand()
+    whole = jax.jit(lambda planner, obs: planner._whole_plan(planner.init(None), obs))
+    assert whole(planner, junction(command=Command.LEFT))[-1, 1] > 2
+    assert abs(whole(planner, junction(command=Command.STRAIGHT))[-1, 1]) < 1
+    assert np.isfinite(whole(planner, junction(speed=0.0, lanes=False))).all()
+
+
+@pytest.mark.parametrize("kind", [Learned, LearnedCommand])
+def test_a_saved_planner_is_found_by_its_file(tmp_path, kind):
+    kind().save(path := tmp_path / "mine.npz")
+    found = resolve_planner(path)
+    assert type(found) is kind
+    jax.tree.map(np.testing.assert_array_equal, found, kind())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format": 2}, "has format 2"),
+        ({"format": None}, "not a planner"),
+        ({"guidance": "stars"}, "its guidance is 'stars'"),
+        ({"guidance": "command"}, "is damaged"),
+        ({"rivals.bias": None}, r"rivals.bias is not a finite float32\[48\]"),
+        ({"rivals.bias": np.full(48, np.nan, np.float32)}, "rivals.bias"),
+        ({"rivals.bias": np.zeros(48)}, "rivals.bias"),
+    ],
+)
+def test_a_changed_file_is_refused(tmp_path, changes, message):
+    with np.load(SHIPPED / "route.npz") as archive:
+        arrays = {name: array for name, array in (dict(archive) | changes).items() if array is not None}
+    np.savez(tmp_path / "planner.npz", **arrays)
+    with pytest.raises(oj.InputError, match=message):
+        load(tmp_path / "planner.npz")
+
+
+def test_other_files_are_refused(tmp_path):
+    path, objects = tmp_path / "planner.npz", io.BytesIO()
+    with pytest.raises(oj.InputError, match="cannot read"):
+        load(path)
+    with zipfile.ZipFile(objects, "w") as archive, archive.open("format.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, {"descr": "|O", "fortran_order": False, "shape": ()})
+    for content in (b"", b"weights", (SHIPPED / "route.npz").read_bytes()[:9999], objects.getvalue()):
+        path.write_bytes(content)
+        with pytest.raises(oj.InputError, match="not a planner"):
+            load(path)

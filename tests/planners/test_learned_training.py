@@ -1,0 +1,171 @@
+"""`odyssey train` on staged crossroads, with a tiny budget. All the runs share their compiled programs."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import filelock
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import odyssey_jax as oj
+from odyssey_jax.cli.main import main
+from odyssey_jax.scene.types import Light
+from planners.learned import load, train
+from tests.planners.crossroads import crossroads
+
+BUDGET = {"rounds": 4, "drives": 2, "steps": 30, "traffic": "nr"}
+OPTIONS = [text for name, value in BUDGET.items() for text in (f"--{name}", str(value))]
+# The third round has driven, learned and written its lessons, but not its checkpoint.
+KILLED_IN_ROUND_3 = """
+import os, signal, sys
+from odyssey_jax.cli.main import main
+from planners.learned.checkpoints import RunFolder
+
+save = RunFolder.save
+RunFolder.save = lambda *given: os.kill(os.getpid(), signal.SIGKILL) if given[1] == 3 else save(*given)
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    for scene in (
+        crossroads("straight"),
+        crossroads("turn", turns=True, start_lane=1),
+        crossroads("red", lights=[(0, Light.RED), (170, Light.GREEN)]),
+    ):
+        oj.save_scene(scene, folder / f"{scene.name}.scene.npz")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def unbroken(scenes):
+    return train(scenes, **BUDGET)
+
+
+@pytest.fixture(scope="module")
+def killed(scenes, unbroken, tmp_path_factory):
+    """It comes second, to find its programs in the cache."""
+    out = tmp_path_factory.mktemp("killed")
+    script = [sys.executable, "-c", KILLED_IN_ROUND_3, "train", scenes, "--out", out, *OPTIONS]
+    assert subprocess.run(script).returncode == -signal.SIGKILL
+    return out
+
+
+@pytest.fixture
+def out(killed, tmp_path):
+    return shutil.copytree(killed, tmp_path / "run")
+
+
+def refusal(capsys, *arguments):
+    assert main(["train", *map(str, arguments)]) == 2
+    return capsys.readouterr().err
+
+
+def test_the_losses_fall(unbroken):
+    history = unbroken[1]
+    assert history["round"].tolist() == np.repeat([1, 2, 3, 4], 30).tolist()
+    assert history["surrogate"].isna().all()
+    assert (
+        history[["loss", "way", "accel"]][-10:].mean() < history[["loss", "way", "accel"]][:3].mean() / 2
+    ).all()
+
+
+def test_a_killed_run_resumes_to_the_same_weights(scenes, unbroken, out, capsys):
+    (out / "checkpoints" / "3.orbax-checkpoint-tmp").mkdir()  # what a kill while saving leaves
+    assert not (out / "planner.npz").exists()
+    for done, rounds in ((2, 2), (4, 0)):
+        assert main(["train", str(scenes), "--out", str(out), *OPTIONS]) == 0
+        printed = capsys.readouterr().out
+        assert f"Resuming after round {done} of 4" in printed and printed.count("Round") == rounds
+        jax.tree.map(np.testing.assert_array_equal, load(out / "planner.npz"), unbroken[0])
+        np.testing.assert_allclose(pd.read_csv(out / "history.csv")["loss"], unbroken[1]["loss"], rtol=1e-4)
+        assert not (out / "lessons").exists()
+
+
+def test_another_seed_gives_other_weights(scenes, unbroken):
+    other = train(scenes, **BUDGET, seed=1)[0]
+    assert not np.allclose(other.weights["rivals"]["kernel"], unbroken[0].weights["rivals"]["kernel"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--seed", "1"], "seed 0, not 1"),
+        (["--planner", "learned-command"], "planner learned, not learned-command"),
+        (["--start", "learned"], "start None, not"),
+    ],
+)
+def test_the_folder_of_another_run_is_refused(scenes, out, capsys, options, message):
+    error = refusal(capsys, scenes, "--out", out, *OPTIONS, *options)
+    assert "holds another run" in error and message in error
+
+
+def test_other_scenes_make_another_run(scenes, out, capsys):
+    assert "scenes 3 with the hash" in refusal(capsys, scenes / "red.scene.npz", "--out", out, *OPTIONS)
+    assert "other scenes" in refusal(capsys, "--generate", 3, "--out", out, *OPTIONS)
+
+
+def test_an_unusable_folder_is_refused(scenes, out, capsys):
+    def error(folder=out):
+        return refusal(capsys, scenes, "--out", folder, *OPTIONS)
+
+    manifest = out / "training.json"
+    with filelock.FileLock(out / ".lock"):
+        assert "another process" in error()
+    assert "not a folder" in error(manifest)
+    (out / "lessons" / "1.npz").write_bytes(b"")
+    assert "1.npz is missing or damaged" in error()
+    for file in (out / "checkpoints" / "2").rglob("*"):
+        if file.is_file():
+            file.write_bytes(b"")
+    assert "2 is missing or damaged" in error()
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 0}))
+    assert "checkpoints of format 0" in error()
+    manifest.write_text("[]")
+    assert "training.json is damaged" in error()
+    manifest.unlink()
+    assert "no training.json" in error()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--steps", "0"], "steps must be a whole number from 1"),
+        (["--seed", "-1"], "seed must be"),
+        (["--traffic", "nr,heavy"], "nr, r or both"),
+        (["--rounds", "0"], "nothing to train"),
+        (["--rounds", "0", "--fine-tune", "1"], "a trained planner to start from"),
+        (["--generate", "0"], "at least 1"),
+        (["scenes", "--generate", "4"], "in the place of scene files"),
+        (["--start", "learned-command"], "starts from a Learned, not a LearnedCommand"),
+        (["--start", "expert"], "cannot read the planner expert"),
+        (["nowhere"], "nowhere"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(tmp_path, capsys, options, message):
+    assert message in refusal(capsys, *options, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"planner": "expert"}, {"steps": 1.5}, {"scenes": []}, {"traffic": ()}, {"start": "learned"}],
+)
+def test_the_function_checks_its_arguments(arguments):
+    with pytest.raises(oj.InputError):
+        train(**arguments)
+
+
+def test_fine_tuning_raises_the_surrogate_of_the_scene_that_it_drives(unbroken):
+    scene = crossroads("turn", turns=True, start_lane=1)
+    tuned, history = train(scene, rounds=0, fine_tune=4, traffic="nr", start=unbroken[0])
+    assert history["round"].tolist() == [1, 2, 3, 4] and history["loss"].isna().all()
+    assert history["surrogate"].iloc[-1] > history["surrogate"].iloc[0]
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tuned))
