@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import io
+import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,11 +17,13 @@ import jax
 import numpy as np
 
 from odyssey_jax.world.sizes import narrow
-from odyssey_jax.world.tables import World
 
 T = TypeVar("T")
 
-MAX_TABLE_BYTES = 4 * 2**30  # beyond this, the tables used longest ago are deleted
+MAX_TABLE_BYTES = 4 * 2**30  # of a shelf; beyond this, the files used longest ago are deleted
+_PRUNE_EVERY = 16  # files, on average, since it takes a look at each of the others
+_LAYOUT = "layout.json"
+_DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile)
 
 
 def folder() -> Path:
@@ -35,28 +39,63 @@ def keep_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-def cached_world(key: str, build: Callable[[], World]) -> World:
-    """`cached_tables` for a World."""
-    return cached_tables(World, "worlds", key, build)
-
-
 def cached_tables(kind: type[T], shelf: str, key: str, build: Callable[[], T]) -> T:
     """The tables stored under `key` by this very code, or else `build()`. A failing cache is only slower."""
-    path = folder() / shelf / f"{hashlib.sha256((key + _source_hash()).encode()).hexdigest()[:32]}.npz"
-    with (
-        contextlib.suppress(OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile),
-        np.load(path) as arrays,
-    ):
+    if (tables := stored_tables(kind, shelf, key)) is None:
+        tables = jax.tree.map(narrow, build())
+        with contextlib.suppress(OSError):
+            _keep(_path(shelf, key), _zipped(dict(_arrays(tables, ""))))
+    return tables
+
+
+def stored_tables(kind: type[T], shelf: str, key: str, *, without: Collection[str] = ()) -> T | None:
+    """What `cached_tables` has kept, in read-only arrays. The fields `without` are None, and are not read."""
+    with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(path := _path(shelf, key)) as archive:
+        layout = json.loads(archive.read(_LAYOUT))
+
+        def read(name: str) -> np.ndarray:
+            dtype, shape = layout[name]
+            return np.frombuffer(archive.read(name), dtype).reshape(shape)
+
         os.utime(path)
-        return _table(kind, arrays, "")
-    world = jax.tree.map(narrow, build())
+        return _table(kind, read, "", without)
+    return None
+
+
+def keep_note(key: str, note: Any) -> None:
+    """Store a little JSON."""
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            np.savez(file, allow_pickle=False, **dict(_arrays(world, "")))
-        Path(file.name).replace(path)
+        _keep(_path("notes", key), json.dumps(note).encode())
+
+
+def stored_note(key: str) -> Any:
+    """What this very code gave to `keep_note`, or None."""
+    with contextlib.suppress(*_DAMAGE):
+        return json.loads(_path("notes", key).read_bytes())
+    return None
+
+
+def _path(shelf: str, key: str) -> Path:
+    return folder() / shelf / hashlib.sha256((key + _source_hash()).encode()).hexdigest()[:32]
+
+
+def _keep(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+    Path(file.name).replace(path)
+    if int(path.name, 16) % _PRUNE_EVERY == 0:
         _prune(path.parent)
-    return world
+
+
+def _zipped(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Like an npz file, but with one header for all the arrays, which halves the time to read it."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr(_LAYOUT, json.dumps({name: (a.dtype.str, a.shape) for name, a in arrays.items()}))
+        for name, array in arrays.items():
+            archive.writestr(name, array.tobytes())
+    return stream.getvalue()
 
 
 def _arrays(table: Any, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -67,18 +106,20 @@ def _arrays(table: Any, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
             yield prefix + name, value
 
 
-def _table(kind: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> Any:
-    values = {}
+def _table(kind: Any, read: Callable[[str], np.ndarray], prefix: str, without: Collection[str] = ()) -> Any:
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
-        if dataclasses.is_dataclass(field.type):
-            values[field.name] = _table(field.type, arrays, f"{prefix}{field.name}.")
+        if field.name in without:
+            values[field.name] = None
+        elif dataclasses.is_dataclass(field.type):
+            values[field.name] = _table(field.type, read, f"{prefix}{field.name}.")
         elif field.default is dataclasses.MISSING:
-            values[field.name] = arrays[prefix + field.name]
+            values[field.name] = read(prefix + field.name)
     return kind(**values)
 
 
-def _prune(worlds: Path) -> None:
-    files = sorted(os.scandir(worlds), key=lambda file: -file.stat().st_mtime)
+def _prune(shelf: Path) -> None:
+    files = sorted(os.scandir(shelf), key=lambda file: -file.stat().st_mtime)
     for file, total in zip(files, np.cumsum([file.stat().st_size for file in files]), strict=True):
         if total > MAX_TABLE_BYTES:
             Path(file.path).unlink()

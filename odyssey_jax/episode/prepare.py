@@ -1,12 +1,12 @@
 """The one crossing from the host to the device."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import jax
 import numpy as np
 
-from odyssey_jax.episode.cache import cached_world
+from odyssey_jax.episode.cache import cached_tables, stored_tables
 from odyssey_jax.episode.tables.build import build_world
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules, as_rules
@@ -40,11 +40,7 @@ def prepare(
 
 def tables_of(scene: Scene, rules: Rules) -> World:
     """A scene's World on the host, not yet padded, with the smallest size class that holds it."""
-    if not isinstance(scene, Scene):
-        raise InputError(f"expected a Scene, as load_scenes gives, not {type(scene).__name__}")
-    validate(scene)
-    content = scene_hash(dataclasses.replace(scene, name="", tags=()))  # neither shapes the tables
-    world = cached_world(f"{content} {rules.prepared}", lambda: build_world(scene, rules))
+    world = cached_tables(World, "worlds", tables_key(scene, rules), lambda: build_world(scene, rules))
     standing = int(np.diff(world.reactive.obstacles.start[0]).max())  # those on the log's own clock
     needs = [*axis_lengths(world), ("slots", int(world.slots_wanted)), ("obstacles", standing)]
     for size in SIZE_CLASSES:
@@ -54,6 +50,21 @@ def tables_of(scene: Scene, rules: Rules) -> World:
     raise InputError(
         f"scene {scene.name!r} is too large: {length:,} {axis}, and the limit is {capacity(size, axis):,}"
     )
+
+
+def tables_key(scene: Scene, rules: Rules) -> str:
+    """The name of a valid scene's tables in the cache."""
+    if not isinstance(scene, Scene):
+        raise InputError(f"expected a Scene, as load_scenes gives, not {type(scene).__name__}")
+    validate(scene)
+    content = scene_hash(dataclasses.replace(scene, name="", tags=()))  # neither shapes the tables
+    return f"{content} {rules.prepared}"
+
+
+def tables_by_key(key: str, size: str, rules: Rules, without: Collection[str]) -> World | None:
+    """What `tables_of` once gave in this size class, if the cache still has it, without some fields."""
+    world = stored_tables(World, "worlds", key, without=without)
+    return world and world.replace(size=size, prepared_with=rules.prepared)
 
 
 def padded(tables: World, size: str) -> World:

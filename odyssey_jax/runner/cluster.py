@@ -169,7 +169,7 @@ def _drive(
         if differences := list(changes(configuration, machine.describe(samples))):
             listed = some(differences, most=12, separator="\n  ")
             raise InputError(f"a Ray worker differs from the one that began the run, which had\n  {listed}")
-        yield from machine.run(tasks)
+        yield from machine.run(tasks, cores=1)
 
 
 @contextlib.contextmanager

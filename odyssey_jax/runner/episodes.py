@@ -3,7 +3,6 @@
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,15 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from odyssey_jax.episode.prepare import padded, tables_of
-from odyssey_jax.errors import InputError
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.camera_pool import CameraPool
 from odyssey_jax.runner.events import Legend
 from odyssey_jax.runner.host_planner import ABORTED, HostPlanner
 from odyssey_jax.runner.host_pool import HostPool
-from odyssey_jax.runner.pool import Pool
+from odyssey_jax.runner.loading import Prepared, ahead, prepared
+from odyssey_jax.runner.pool import Pool, unread_tables
 from odyssey_jax.runner.records import Failure, Record, failed, record
 from odyssey_jax.runner.roster import Entry
 from odyssey_jax.runner.sensor import Sensor
@@ -28,10 +26,8 @@ from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.interfaces import Planner, Traffic
 from odyssey_jax.world.sizes import SIZE_CLASSES
 from odyssey_jax.world.state import End, Trace
-from odyssey_jax.world.tables import World
 
 _NARROWER = {"large": 4, "huge": 16}  # these classes take about so many times the memory of a standard one
-_AHEAD = 4  # scenes that are read and prepared while the pools step
 
 
 class Task(NamedTuple):
@@ -44,14 +40,6 @@ class Task(NamedTuple):
     def failed(self, failure: Failure) -> list[Record]:
         """The records of its episodes, if they cannot be driven."""
         return [failed(self.entry.name, react, failure) for react in self.reacts]
-
-
-class Prepared(NamedTuple):
-    """A scene that is ready for a pool."""
-
-    scene: Scene
-    world: World
-    legend: Legend
 
 
 @dataclass
@@ -103,6 +91,10 @@ def run_episodes(
                 pools[react, size] = Pool(planner, *setup)
         return pools[react, size]
 
+    def load(task: Task) -> Prepared | Failure:
+        unread = unread_tables(planner.inputs, [traffic[react] for react in task.reacts])
+        return prepared(task.entry, rules, size=task.size, without=unread, with_scene=keeps_scenes)
+
     def settle(ended: Iterable[tuple[_Episode, Trace, Score]]) -> Iterator[Record]:
         for episode, trace, score in ended:
             entry, (react,), size = episode.task
@@ -119,16 +111,16 @@ def run_episodes(
             return
         for react in task.reacts:
             single = Task(task.entry, (react,), ready.world.size)
-            episode = _Episode(single, ready.legend, ready.scene if keeps_scenes else None)
+            episode = _Episode(single, ready.legend, ready.scene)
             key = episode_key(seed, task.entry.name, react)
             yield from settle(pool_for(react, single.size).add(episode, ready.world, key))
 
     def start_again() -> Iterator[Record]:
         while again:
             task = again.popleft()
-            yield from start(task, prepared(task, rules))
+            yield from start(task, load(task))
 
-    for task, ready in _ahead(tasks, rules):
+    for task, ready in ahead(tasks, load):
         yield from start(task, ready)
         yield from start_again()
     while pools:
@@ -137,40 +129,7 @@ def run_episodes(
         yield from start_again()
 
 
-def prepared(task: Task, rules: Rules) -> Prepared | Failure:
-    """Read and prepare a scene. Whatever goes wrong with one scene must not end the run."""
-    try:
-        scene = task.entry.load()
-    except InputError as error:
-        return Failure("input_missing", str(error))
-    try:
-        tables = tables_of(scene, rules)
-        size = max(tables.size, task.size, key=SIZE_CLASSES.index)
-        return Prepared(scene, padded(tables, size), Legend.of(scene, tables))
-    except InputError as error:
-        return Failure("infra_fail", str(error))
-    except Exception as error:
-        return Failure.of("infra_fail", error)
-
-
 def episode_key(seed: int, scene: str, react: str) -> PRNGKeyArray:
     """The planner's random key, which depends on nothing else in the run."""
     digest = hashlib.sha256(repr((seed, scene, react)).encode()).digest()
     return jax.random.wrap_key_data(jnp.asarray(np.frombuffer(digest[:8], np.uint32)), impl="threefry2x32")
-
-
-def _ahead(tasks: Iterable[Task], rules: Rules) -> Iterator[tuple[Task, Prepared | Failure]]:
-    """Each task with its scene, which a second thread prepares while the device is at work."""
-    coming: deque[tuple[Task, Future[Prepared | Failure]]] = deque()
-    reader = ThreadPoolExecutor(max_workers=1)
-    try:
-        for task in tasks:
-            coming.append((task, reader.submit(prepared, task, rules)))
-            if len(coming) > _AHEAD:
-                task, future = coming.popleft()
-                yield task, future.result()
-        while coming:
-            task, future = coming.popleft()
-            yield task, future.result()
-    finally:
-        reader.shutdown(cancel_futures=True)

@@ -1,6 +1,6 @@
 """Why a score is what it is: one row for each thing that happened."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,9 +25,9 @@ class Legend:
     """What turns the numbers of a Trace back into the scene's own names and coordinates."""
 
     origin: Float[np.ndarray, "2"]
-    tracks: tuple[str, ...]
-    zones: tuple[str, ...]  # the roadblock of each
-    stop_lines: tuple[str, ...]  # the roadblock of each
+    tracks: Sequence[str]
+    zones: Sequence[str]  # the roadblock of each
+    stop_lines: Sequence[str]  # the roadblock of each
     span_m: float
 
     @classmethod
@@ -73,21 +73,13 @@ def events(legend: Legend, trace: Trace, score: Score, rules: Rules) -> list[dic
         *_route(legend, trace, score),
         *_comfort(score),
     ]
+    found.sort(key=lambda event: event.tick)
+    poses = np.asarray(trace.frames.ego)[[event.tick for event in found], :3].astype(float)
+    places = legend.origin + poses[:, :2] + REAR_AXLE_TO_CENTER_M * direction(poses[:, 2])
     rows = []
-    for rule, tick, other, detail, margin, unit, factor in sorted(found, key=lambda event: event.tick):
-        x, y, heading = np.asarray(trace.frames.ego[tick, :3], float)
-        place = legend.origin + [x, y] + REAR_AXLE_TO_CENTER_M * direction(heading)
-        values = (
-            rule,
-            int(tick),
-            round(tick * DT, 1),
-            *place.tolist(),
-            other,
-            detail,
-            float(margin),
-            unit,
-            float(factor),
-        )
+    for (rule, tick, other, detail, margin, unit, factor), place in zip(found, places.tolist(), strict=True):
+        moment = int(tick), round(tick * DT, 1), *place
+        values = rule, *moment, other, detail, float(margin), unit, float(factor)
         rows.append(dict(zip(COLUMNS, values, strict=True)))
     return rows
 

@@ -1,9 +1,12 @@
 """A job on the devices of this machine."""
 
 import contextlib
+import itertools
+import os
 import queue
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +16,17 @@ import jax
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.configuration import plain, program_hash, source_hash, versions
-from odyssey_jax.runner.episodes import Prepared, Task, default_width, prepared, run_episodes
+from odyssey_jax.runner.episodes import Task, default_width, run_episodes
 from odyssey_jax.runner.host_planner import HostPlanner
+from odyssey_jax.runner.loading import Prepared, prepared
 from odyssey_jax.runner.planner_lookup import blaming, resolve_planner
 from odyssey_jax.runner.records import Record
 from odyssey_jax.runner.roster import Entry
 from odyssey_jax.runner.sensor import Sensor, cameras_of, sensor_for
 from odyssey_jax.sim.observation import check_inputs
 from odyssey_jax.world.interfaces import Traffic
+
+_MOST_POOLS = 4  # of one kind of traffic on a CPU. More would only wait for Python's lock
 
 
 @dataclass(frozen=True)
@@ -61,20 +67,26 @@ class Machine:
             ),
         }
 
-    def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
-        """Share the tasks among the devices. A HostPlanner or a Sensor is one object, and gets the first."""
+    def run(self, tasks: Sequence[Task], *, cores: int | None = None) -> Iterator[Record]:
+        """Share the tasks among the devices, or among so many `cores` of a CPU. The default is all."""
         job, planner, sensor = self._job, self._planner, self._sensor
-        single = isinstance(planner, HostPlanner) or sensor is not None
-        devices = jax.local_devices()[: 1 if single else len(tasks)]
 
-        def share(index: int) -> Iterator[Record]:
-            mine = tasks[index :: len(devices) or 1]
+        def drive(share: Sequence[Task]) -> Iterator[Record]:
             with blaming(planner):
                 yield from run_episodes(
-                    planner, mine, job.traffic, job.rules, seed=job.seed, width=self._width, sensor=sensor
+                    planner, share, job.traffic, job.rules, seed=job.seed, width=self._width, sensor=sensor
                 )
 
-        return _on_each(devices, share) if len(devices) > 1 else share(0)
+        devices = jax.local_devices()
+        if isinstance(planner, HostPlanner) or sensor is not None:  # one object, which gets the first device
+            shares = [tasks]
+        elif len(devices) == 1 and devices[0].platform == "cpu":
+            shares = _among_cores(tasks, list(job.traffic), self._width, cores or _cores())
+        else:
+            shares = [tasks[index :: len(devices)] for index in range(min(len(devices), len(tasks)))]
+        if len(shares) < 2:
+            return drive(tasks)
+        return _in_threads(list(zip(itertools.cycle(devices), map(drive, shares))))
 
     def close(self) -> None:
         """Release a planner that was made from its name. One that the caller made stays the caller's."""
@@ -86,7 +98,7 @@ class Machine:
         if isinstance(planner, HostPlanner):
             parameters, code = plain(planner.settings()), source_hash(type(planner))
         else:
-            ready = (prepared(Task(entry, ()), rules) for entry in samples)
+            ready = (prepared(entry, rules) for entry in samples)
             world = next((one.world for one in ready if isinstance(one, Prepared)), None)
             with blaming(planner):
                 code = "" if world is None else program_hash(planner, world, rules)
@@ -99,14 +111,33 @@ class Machine:
         }
 
 
-def _on_each(devices: Sequence[Any], share: Callable[[int], Iterator[Record]]) -> Iterator[Record]:
-    """Run each device's share in a thread of its own, and give the records as they come."""
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _among_cores(
+    tasks: Sequence[Task], reacts: Sequence[str], width: int, cores: int
+) -> list[Sequence[Task]]:
+    """A pool keeps one core busy. Each kind of traffic gets its own pool, and more if it can fill them."""
+    if cores == 1:
+        return [tasks]
+    shares: list[Sequence[Task]] = []
+    for react in reacts:
+        mine = [task._replace(reacts=(react,)) for task in tasks if react in task.reacts]
+        pools = min(cores, _MOST_POOLS, max(len(mine) // width, 1), len(mine))
+        shares += [mine[index::pools] for index in range(pools)]
+    return shares
+
+
+def _in_threads(shares: Sequence[tuple[Any, Iterator[Record]]]) -> Iterator[Record]:
+    """Run each share on its device in a thread of its own, and give the records as they come."""
     ended: queue.SimpleQueue[Record | int] = queue.SimpleQueue()  # a number says that this thread is done
     stop = threading.Event()
 
     def work(index: int) -> None:
+        device, records = shares[index]
         try:
-            with jax.default_device(devices[index]), contextlib.closing(share(index)) as records:  # type: ignore[type-var]
+            with jax.default_device(device), contextlib.closing(records):  # type: ignore[type-var]
                 for record in records:
                     ended.put(record)
                     if stop.is_set():
@@ -114,8 +145,8 @@ def _on_each(devices: Sequence[Any], share: Callable[[int], Iterator[Record]]) -
         finally:
             ended.put(index)
 
-    with ThreadPoolExecutor(len(devices)) as threads:
-        running = {index: threads.submit(work, index) for index in range(len(devices))}
+    with ThreadPoolExecutor(len(shares)) as threads:
+        running = {index: threads.submit(work, index) for index in range(len(shares))}
         try:
             while running:
                 if isinstance(item := ended.get(), Record):

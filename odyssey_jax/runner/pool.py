@@ -1,7 +1,7 @@
 """Episodes of one size class and kind of traffic, in lockstep. A finished one makes room for the next."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -51,10 +51,7 @@ class Pool(Generic[Ticket]):
         """Start an episode, stepping the others until there is room. Gives those that end meanwhile."""
         while None not in self._tickets:
             yield from self._advance()
-        if isinstance(self._setup[2], Replay):
-            world = world.replace(reactive=None)
-        if LANE_MAP_INPUTS.isdisjoint(self._setup[0].inputs):
-            world = world.replace(lane_map=None)
+        world = world.replace(**dict.fromkeys(unread_tables(self._setup[0].inputs, [self._setup[2]])))
         if jax.default_backend() != "cpu":  # a CPU reads the tables where they are
             world = jax.device_put(world)
         loop = _begin(*self._setup, world, key)
@@ -91,6 +88,12 @@ class Pool(Generic[Ticket]):
                 ticket, self._tickets[row] = self._tickets[row], None
                 assert ticket is not None
                 yield ticket, *take(scored, place)
+
+
+def unread_tables(inputs: Iterable[str], traffic: Iterable[Traffic]) -> list[str]:
+    """The fields of a World that neither a planner with these inputs nor any of this traffic needs."""
+    unread = ["reactive"] if all(isinstance(model, Replay) for model in traffic) else []
+    return unread + (["lane_map"] if LANE_MAP_INPUTS.isdisjoint(inputs) else [])
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """The scenes that a run expects. Files stay on disk until their turn comes."""
 
 import contextlib
+import hashlib
 import os
 import tempfile
 from collections import Counter
@@ -38,6 +39,13 @@ class Entry:
                 return self._load(copy)
             except InputError as error:
                 raise InputError(str(error).replace(str(copy), str(self.source))) from None
+
+    def fingerprint(self) -> str | None:
+        """Text that is the same for two entries only if `load` gives the same. None if that is in doubt."""
+        if isinstance(self.source, Scene) or self.hash is None:
+            return self.hash
+        content = self.content or self.portable().content
+        return f"{self.hash} {hashlib.sha256(content).hexdigest()}" if content else None
 
     def portable(self) -> "Entry":
         """This entry with its file inside. One that cannot be read is reported when it is loaded."""

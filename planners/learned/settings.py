@@ -21,7 +21,7 @@ class Settings:
     """`train` describes them. The defaults are those of the shipped planners."""
 
     planner: str = "learned"
-    rounds: int = 8
+    rounds: int = 5
     drives: int = 60
     steps: int = 2000
     fine_tune: int = 0

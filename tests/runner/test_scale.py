@@ -8,7 +8,7 @@ import pytest
 import odyssey_jax as oj
 from odyssey_jax.cli.eval import visible_gpus
 from odyssey_jax.cli.main import main
-from odyssey_jax.runner import cluster
+from odyssey_jax.runner import cluster, machine
 from odyssey_jax.runner.episodes import Task
 from odyssey_jax.runner.machine import Job
 from odyssey_jax.runner.roster import Entry, roster
@@ -20,9 +20,9 @@ import os, pathlib, signal
 from odyssey_jax.runner.machine import Machine
 from tests.runner.drivers import Fragile
 
-def run(self, tasks, run=Machine.run, here=pathlib.Path(__file__).parent):
+def run(self, tasks, cores, run=Machine.run, here=pathlib.Path(__file__).parent):
     (here / f"worker-{os.getpid()}").touch()
-    for count, record in enumerate(run(self, tasks)):
+    for count, record in enumerate(run(self, tasks, cores=cores)):
         if count == 2 and not (here / "killed").exists():
             (here / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -157,3 +157,21 @@ def test_a_scene_that_is_too_large_keeps_the_sheet_open(scenes, monkeypatch):
     results = evaluate(Fragile(), scenes[0], width=2)
     assert not results.final and pd.isna(results.runs["RouteDS"][0])
     assert "too large" in results.runs["reason"][0]
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_the_number_of_cores_changes_no_row(cores, command, assert_same_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_cores", lambda: cores)
+    assert main(command(tmp_path)) == 0
+    assert_same_rows(tmp_path)
+
+
+def test_cores_share_every_episode_once():
+    tasks = [Task(Entry(str(name), Path()), ("nr", "r") if name < 7 else ("r",)) for name in range(13)]
+    shares = machine._among_cores(tasks, ["nr", "r", "other"], width=4, cores=64)
+    assert [(share[0].reacts, len(share)) for share in shares] == [
+        (("nr",), 7),
+        *[(("r",), count) for count in (5, 4, 4)],
+    ]
+    episodes = sorted((task.entry.name, *task.reacts) for share in shares for task in share)
+    assert episodes == sorted((task.entry.name, react) for task in tasks for react in task.reacts)
