@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: gpu-check install demo test notebooks lint
+.PHONY: gpu-check install demo test examples notebooks lint
 
 install: .venv/.installed
 
@@ -18,7 +18,10 @@ demo: .venv/.core
 	$(BIN)/odyssey eval --planner log --traffic nr
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not examples'
+
+examples: install
+	$(BIN)/pytest --numprocesses 2 -m examples tests/test_manual.py
 
 # The executed copies go to build/notebooks. Copy one back to refresh its stored outputs.
 notebooks: install

@@ -1,70 +1,84 @@
-"""Env-steps per second, scoring included and compilation excluded: `python -m benchmarks.throughput`.
-
-For the figure per CPU-second on one core, run it under `taskset -c 0`.
-"""
+"""Env-steps per second, scoring included and compilation excluded: `python -m benchmarks.throughput`."""
 
 import itertools
 import json
+import multiprocessing
 import os
 import platform
+import re
 import resource
+import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
+import pandas as pd
 import tyro
 
 import odyssey_jax as oj
+from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.prepare import padded, tables_of
 from odyssey_jax.episode.tick import as_traffic
 from odyssey_jax.runner.episodes import default_width
-from odyssey_jax.runner.planner_lookup import find_planner
+from odyssey_jax.runner.planner_lookup import resolve_planner
 from odyssey_jax.runner.pool import Pool
 from odyssey_jax.sources.procedural import procedural_scene
-from odyssey_jax.world.interfaces import as_planner
+from tests.parity.twins import habits, reference_row
 
 RULES = oj.Rules.official()
 
 Run = Callable[[], int]  # drives and scores some episodes, and returns their steps
 
 
-def pooled(planner: oj.Planner, scenes: list[oj.Scene], traffic: str, width: int, episodes: int) -> Run:
-    """The episode pool, fed with scenes that are already prepared."""
+class Case(NamedTuple):
+    path: str
+    traffic: str
+    actors: int | None
+    width: int | None
+    cores: int
+    planner: str
+    episodes: int
+
+    def scenes(self) -> list[oj.Scene]:
+        if self.actors is None:
+            return oj.load_scenes()
+        return [procedural_scene(seed, live_actors=self.actors) for seed in range(8)]
+
+
+def evaluated(case: Case, scenes: list[oj.Scene], folder: Path) -> Run:
+    """All of `evaluate`, on renamed copies of the scenes in files, with warm caches."""
+    for number in range(case.episodes):
+        oj.save_scene(replace(scenes[number % len(scenes)], name=str(number)), folder / f"{number}.scene.npz")
+    options = {"traffic": case.traffic, "width": case.width}
+    return lambda: int(oj.evaluate(case.planner, folder, **options).runs["steps"].sum())
+
+
+def pooled(case: Case, scenes: list[oj.Scene], _: Path) -> Run:
+    """One episode pool, fed with scenes that are already prepared."""
+    planner, traffic = resolve_planner(case.planner), as_traffic(case.traffic)
     worlds = [padded(tables_of(scene, RULES), "standard") for scene in scenes]
 
     def run() -> int:
-        pool, key = Pool(planner, RULES, as_traffic(traffic), width), jax.random.key(0)
-        started = (pool.add(number, worlds[number % len(worlds)], key) for number in range(episodes))
+        pool, key = Pool(planner, RULES, traffic, case.width or default_width(planner)), jax.random.key(0)
+        started = (pool.add(number, worlds[number % len(worlds)], key) for number in range(case.episodes))
         ended = itertools.chain(itertools.chain.from_iterable(started), pool.drain())
         return sum(int(trace.steps) for _, trace, _ in ended)
 
     return run
 
 
-def evaluated(planner: oj.Planner, scenes: list[oj.Scene], traffic: str, width: int, episodes: int) -> Run:
-    """All of `evaluate`, with its cache of prepared scenes warm."""
-    copies = [replace(scenes[number % len(scenes)], name=str(number)) for number in range(episodes)]
-    return lambda: int(oj.evaluate(planner, copies, traffic=traffic, width=width).runs["steps"].sum())
+def plain(case: Case, scenes: list[oj.Scene], _: Path) -> Run:
+    """The float64 reference of the tests, with a route follower of its own, on the first scene."""
+    steady = {"speed": 8.0, "offset": 0.0, "weave": 0.0, "lost_from": np.inf, "stop_from": np.inf}
+    return lambda: reference_row(scenes[0], habits(0) | steady, traffic=case.traffic)["steps"]
 
 
-def vmapped(planner: oj.Planner, scenes: list[oj.Scene], traffic: str, width: int, _episodes: int) -> Run:
-    """`rollout` and `score` under `vmap`, on one batch that is already on the device."""
-    worlds = jax.tree.map(lambda table: table[np.arange(width) % len(scenes)], oj.prepare(scenes))
-
-    @jax.jit
-    @jax.vmap
-    def episode(world: oj.World) -> tuple[jax.Array, oj.Score]:
-        trace = oj.rollout(planner, world, RULES, traffic=traffic)
-        return trace.steps, oj.score(world, trace, RULES)
-
-    return lambda: int(np.sum(jax.block_until_ready(episode(worlds))[0]))
-
-
-PATHS = {"pool": pooled, "evaluate": evaluated, "vmap": vmapped}
+PATHS = {"evaluate": evaluated, "pool": pooled, "reference": plain}
 
 
 def timed(run: Run) -> tuple[int, float, float]:
@@ -73,45 +87,67 @@ def timed(run: Run) -> tuple[int, float, float]:
     return run(), time.process_time() - cpu, time.perf_counter() - wall
 
 
+def measure(case: Case, repeats: int, cold: bool) -> dict:
+    """It runs in a process of its own, so that its cores and its peak memory are its own."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-case.cores :])
+    scenes, compiling = case.scenes(), []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compiling.append(seconds * event.endswith("backend_compile_duration"))
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        if cold:
+            jax.config.update("jax_compilation_cache_dir", str(Path(folder, ".programs")))
+        keep_compilations()
+        run = PATHS[case.path](case, scenes, Path(folder))
+        runs = [timed(run) for _ in range(1 if case.path == "reference" else 1 + repeats)]
+    steps, cpu, wall = np.min(runs, axis=0)
+    live = np.mean([sum(len(track.rows) for track in scene.tracks) / scene.rows for scene in scenes])
+    return case._asdict() | {
+        "actors": round(live),
+        "device": jax.devices()[0].device_kind,
+        "steps/CPU-s": round(steps / cpu),
+        "steps/s": round(steps / wall),
+        "compile_s": round(sum(compiling), 1),
+        "first_run_s": round(runs[0][2], 1),
+        "peak_MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+    }
+
+
 def main(
-    scenes: Literal["bundled", "procedural"] = "bundled",
     planner: str = "route",
     traffic: tuple[str, ...] = ("nr", "r"),
-    paths: tuple[Literal["pool", "evaluate", "vmap"], ...] = ("pool", "evaluate"),
-    width: int | None = None,
+    paths: tuple[Literal["evaluate", "pool"], ...] = ("evaluate",),
+    widths: tuple[int, ...] = (),
+    actors: tuple[int, ...] = (),
+    cores: tuple[int, ...] = (1,),
     episodes: int = 128,
-    repeats: int = 3,
+    repeats: int = 2,
+    cold: bool = False,
     out: Path | None = None,
 ) -> None:
-    """Print the best of some repeats, and write all of it to `out` as JSON."""
-    loaded = oj.load_scenes() if scenes == "bundled" else [procedural_scene(seed) for seed in range(16)]
-    driver = as_planner(find_planner(planner))
-    width = width or default_width(driver)
-    live = [sum(len(track.rows) for track in scene.tracks) / scene.rows for scene in loaded]
-    report: dict = {
-        "device": jax.devices()[0].device_kind,
-        "machine": platform.platform(),
-        "cores": len(os.sched_getaffinity(0)),
-        "versions": f"Python {platform.python_version()}, JAX {jax.__version__}",
-        "scenes": f"{len(loaded)} {scenes}, {np.mean(live):.0f} live actors on average, standard size class",
-        "planner": planner,
-        "width": width,
+    """Measure every combination, and the plain reference beside it. It needs Linux.
+
+    Args:
+        widths: Of the pool. The default is the device's.
+        actors: Live actors in procedural scenes. The default is the bundled scenes.
+        repeats: Runs after the first. The best counts.
+        cold: Compile anew. Otherwise compile_s may be the time to read programs from the cache.
+        out: A JSON file.
+    """
+    processor = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1]
+    about = {
+        "machine": f"{processor or platform.machine()}, {len(os.sched_getaffinity(0))} cores",
+        "versions": f"Python {platform.python_version()}, JAX {jax.__version__}, NumPy {np.__version__}",
     }
-    print(*(f"{name}: {value}" for name, value in report.items()), sep="\n")
-    for mode, path in itertools.product(traffic, paths):
-        run = PATHS[path](driver, loaded, mode, width, episodes)
-        first = timed(run)[2]
-        steps, cpu, wall = np.min([timed(run) for _ in range(repeats)], axis=0)
-        found = report[f"{mode} {path}"] = {
-            "env-steps per CPU-second": round(steps / cpu),
-            "env-steps per second": round(steps / wall),
-            "first run's extra seconds (compilation)": round(first - wall, 1),
-        }
-        print(f"{mode} {path}:", ", ".join(f"{value:,} {name}" for name, value in found.items()), flush=True)
-    report["peak host memory MB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-    print(f"peak host memory: {report['peak host memory MB']:,} MB")
+    print(*(f"{name}: {value}" for name, value in about.items()), sep="\n", flush=True)
+    grid = itertools.product(paths, traffic, actors or [None], widths or [None], cores)
+    cases = [Case(*values, planner, episodes) for values in grid]
+    cases += [Case("reference", mode, actors[0] if actors else None, 1, 1, "plain", 1) for mode in traffic]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+        rows = list(processes.map(measure, cases, itertools.repeat(repeats), itertools.repeat(cold)))
+    print(pd.DataFrame(rows, dtype=object).fillna({"width": "default"}).to_string(index=False))
     if out:
-        out.write_text(json.dumps(report, indent=2))
+        out.write_text(json.dumps(about | {"cases": rows}, indent=2))
 
 
 if __name__ == "__main__":

@@ -191,6 +191,9 @@ def _probes(
     if not entries or not modes:
         raise InputError("a gradient needs at least one scene and one kind of traffic")
     for entry in entries:
+        if entry.hash is None:
+            entry.load()  # raises what is wrong with the file, before any time is spent
+    for entry in entries:
         tables = tables_of(scene := entry.load(), rules)
         for react, model in modes.items():
             key = episode_key(operator.index(seed), entry.name, react)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from numbers import Integral, Real
 
 import jax
 import jax.numpy as jnp
@@ -66,9 +67,11 @@ def smooth_score(
 
 def check_options(temperature: Values | float, truncation: int | None) -> None:
     """Refuse what would give NaN. A traced temperature cannot be checked."""
-    if not isinstance(temperature, jax.core.Tracer) and not 0 < temperature < math.inf:
-        raise InputError(f"the temperature must be above 0 and finite, not {temperature}")
-    if truncation is not None and (not isinstance(truncation, int) or truncation < 1):
+    if not isinstance(temperature, jax.core.Tracer) and not (
+        isinstance(temperature, Real | jax.Array) and 0 < float(temperature) < math.inf
+    ):
+        raise InputError(f"the temperature must be above 0 and finite, not {temperature!r}")
+    if truncation is not None and not (isinstance(truncation, Integral) and int(truncation) >= 1):
         raise InputError(f"truncation is a whole number of ticks from 1 up, or None, not {truncation!r}")
 
 
@@ -142,7 +145,9 @@ def _collisions(
     charges = jnp.zeros(len(margin)).at[contacts.actor].add(contacts.charged)
     shares = jnp.maximum(charges, 1) * share(margin / ACTOR_M, charges > 0)
     pedestrians, others = jnp.sum(shares, where=walks), jnp.sum(shares, where=~walks)
-    return rules.penalty.pedestrian_collision**pedestrians * rules.penalty.vehicle_collision**others
+    return _power(rules.penalty.pedestrian_collision, pedestrians) * _power(
+        rules.penalty.vehicle_collision, others
+    )
 
 
 def _red_lights(
@@ -151,11 +156,16 @@ def _red_lights(
     together = world.red_zones.roadblock[:, None] == world.red_zones.roadblock[None]
     least = jnp.min(jnp.where(together, margin[None], jnp.inf), axis=1)
     shares = share(least / RED_M, trace.tally.red_lights.spent) / jnp.sum(together, axis=1)
-    return rules.penalty.red_light ** jnp.sum(shares, where=world.red_zones.roadblock >= 0)
+    return _power(rules.penalty.red_light, jnp.sum(shares, where=world.red_zones.roadblock >= 0))
 
 
 def _lanes(margin: Float[Array, "2 stop_lines"], exact: Score, rules: Rules, share: Callable) -> Array:
     reached, credit = exact.evidence.crossings[:2]
     wrong, late = share(margin / LANE_M, jnp.stack([credit == 0, credit < 1]))
     wrongs, lates = jnp.sum(wrong, where=reached), jnp.sum(late * (1 - wrong), where=reached)
-    return rules.penalty.wrong_lane**wrongs * rules.penalty.late_lane_change**lates
+    return _power(rules.penalty.wrong_lane, wrongs) * _power(rules.penalty.late_lane_change, lates)
+
+
+def _power(penalty: Values | float, shares: Values) -> Values:
+    """A penalty of 0 would turn the least share into a score of 0."""
+    return jnp.maximum(penalty, 1e-3) ** shares

@@ -7,7 +7,6 @@ import hashlib
 import io
 import json
 import os
-import tempfile
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from odyssey_jax.files import replacing
 from odyssey_jax.world.sizes import narrow
 
 T = TypeVar("T")
@@ -81,9 +81,8 @@ def _path(shelf: str, key: str) -> Path:
 
 def _keep(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+    with replacing(path) as file:
         file.write(content)
-    Path(file.name).replace(path)
     if int(path.name, 16) % _PRUNE_EVERY == 0:
         _prune(path.parent)
 

@@ -15,16 +15,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import Values, norm, ratio
+from odyssey_jax.geometry.path_matching import BOX_M, SAMPLE_M, SCORING_BACKWARD_M, SEARCH_M, STATES
 from odyssey_jax.geometry.shapes import bounds_meet, bounds_of
 from odyssey_jax.loops import for_each, in_blocks, scan_first, select, stored, take
 from odyssey_jax.rules import MatcherRules
 from odyssey_jax.world.tables import Graph, World
 
-SAMPLE_M = 5.0
-SEARCH_BOX_M = 35.0  # half a side
-REACH_M = 300.0  # of a shortest path
-BACKWARDS_M = 5.0
-STATES = 10
 _SAMPLES_AT_ONCE = 32
 
 T = TypeVar("T")
@@ -181,9 +177,9 @@ def travel(graph: Graph, start: States, end: States) -> Values:
     rest = graph.edges.length[start.edge] - start.arc
     between = graph.distance[graph.edges.end[start.edge], graph.edges.start[end.edge]]
     along = end.arc - start.arc
-    along = jnp.where(along >= -BACKWARDS_M, jnp.maximum(along, 0), jnp.inf)
+    along = jnp.where(along >= -SCORING_BACKWARD_M, jnp.maximum(along, 0), jnp.inf)
     return jnp.where(
-        start.edge == end.edge, along, jnp.where(rest > REACH_M, jnp.inf, rest + between + end.arc)
+        start.edge == end.edge, along, jnp.where(rest > SEARCH_M, jnp.inf, rest + between + end.arc)
     )
 
 
@@ -200,7 +196,7 @@ def fold_states(
     """Fold `visit` over the edges near some points, with the emission cost of each point at each heading."""
     edges, shapes = world.graph.edges, world.shapes
     bounds = shapes.bounds[:, edges.shape]
-    squares = jnp.stack([x - SEARCH_BOX_M, y - SEARCH_BOX_M, x + SEARCH_BOX_M, y + SEARCH_BOX_M])
+    squares = jnp.stack([x - BOX_M, y - BOX_M, x + BOX_M, y + BOX_M])
     cos, sin = _unit(chord_x, chord_y)
 
     def emit(edge: Int[Array, ""], value: T) -> T:
@@ -214,9 +210,7 @@ def fold_states(
         turn = rules.heading_weight * (1 - edge_cos[:, None] * cos - edge_sin[:, None] * sin)
         return visit(States(edge, foot.arc[:, None], offset[:, None] + turn), value)
 
-    return for_each(
-        (edges.shape >= 0) & bounds_meet(bounds, bounds_of(x, y, margin=SEARCH_BOX_M)), emit, initial
-    )
+    return for_each((edges.shape >= 0) & bounds_meet(bounds, bounds_of(x, y, margin=BOX_M)), emit, initial)
 
 
 def _best_states(

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from odyssey_jax.errors import InputError
+from odyssey_jax.files import replacing
 from odyssey_jax.pseudo import stages
 from odyssey_jax.pseudo.asking import Asker
 from odyssey_jax.pseudo.metric import EPDMS
 from odyssey_jax.pseudo.samples import Sample
 from odyssey_jax.pseudo.schedule import Schedule
-from odyssey_jax.runner.files import replacing
 from odyssey_jax.runner.results import write_csv
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.tick import TRAFFIC, as_traffic
 from odyssey_jax.errors import InputError
+from odyssey_jax.files import replacing
 from odyssey_jax.report.clip import FORMAT
 from odyssey_jax.report.filming import Stage, ego_clip, episode_clip
 from odyssey_jax.rules import Rules
-from odyssey_jax.runner.files import replacing
 from odyssey_jax.runner.manifest import Listed, Manifest
 from odyssey_jax.runner.records import Drive, Key
 from odyssey_jax.runner.results import Results

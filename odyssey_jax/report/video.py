@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from odyssey_jax.errors import import_extra
-from odyssey_jax.runner.files import replacing
+from odyssey_jax.files import replacing
 
 
 def write_mp4(

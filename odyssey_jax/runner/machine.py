@@ -84,7 +84,7 @@ class Machine:
             shares = _among_cores(tasks, list(job.traffic), self._width, cores or _cores())
         else:
             shares = [tasks[index :: len(devices)] for index in range(min(len(devices), len(tasks)))]
-        if len(shares) < 2:
+        if len(shares) < 2 or _bound_to_this_thread():
             return drive(tasks)
         return _in_threads(list(zip(itertools.cycle(devices), map(drive, shares))))
 
@@ -109,6 +109,12 @@ class Machine:
             "parameters": parameters,
             "code": code,
         }
+
+
+def _bound_to_this_thread() -> bool:
+    """Whether the caller is within a block such as `jax.disable_jit()`, which other threads would not see."""
+    with ThreadPoolExecutor(1) as other:
+        return jax.config.values != other.submit(lambda: jax.config.values).result()
 
 
 def _cores() -> int:

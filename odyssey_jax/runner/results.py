@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from odyssey_jax.errors import InputError
+from odyssey_jax.files import replacing
 from odyssey_jax.runner import events, records
-from odyssey_jax.runner.files import replacing
 from odyssey_jax.runner.manifest import Manifest
 from odyssey_jax.runner.records import STATUSES, Drive, Key, Record
 

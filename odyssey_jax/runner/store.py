@@ -9,12 +9,11 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from odyssey_jax.errors import InputError
+from odyssey_jax.files import DRAFTS, locked, replacing
 from odyssey_jax.runner import records
-from odyssey_jax.runner.files import DRAFTS, replacing
 from odyssey_jax.runner.manifest import BENCHMARK_TRAFFIC, Manifest, some
 from odyssey_jax.runner.records import Drive, Failure, Key, Record
 from odyssey_jax.runner.results import Results, write_csv
@@ -116,16 +115,7 @@ class Store:
 @contextlib.contextmanager
 def writing(folder: Path, manifest: Manifest) -> Iterator[Store]:
     """The store of this run, new or to be resumed, which no other process can write to meanwhile."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder}: this is a file, not a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"{folder}: another process is writing results here; wait for it, or choose another folder"
-        ) from None
-    with lock:
+    with locked(folder):
         manifest = _continued(folder, manifest)
         for draft in [found for part in (".", "episodes", CLIPS) for found in (folder / part).glob(DRAFTS)]:
             draft.unlink(missing_ok=True)  # a report is written without the lock

@@ -6,7 +6,6 @@ import io
 import json
 import os
 import re
-import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from odyssey_jax.errors import InputError
+from odyssey_jax.files import replacing
 from odyssey_jax.scene.flat import flatten, unflatten
 from odyssey_jax.scene.packing import Packing, pack, unpack
 from odyssey_jax.scene.types import Scene
@@ -65,14 +65,9 @@ def save_scene(scene: Scene, path: PathLike) -> None:
 
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with zipfile.ZipFile(draft, "x") as archive:
-            for name, content in {_HEADER: header, **members}.items():
-                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)  # dated 1980
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in {_HEADER: header, **members}.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)  # dated 1980
 
 
 def load_scene(path: PathLike) -> Scene:

@@ -196,6 +196,9 @@ class World(Table):
 
         Poses are interpolated between rows, so they have a gradient. Who is present when does not change.
         """
+        seconds = jnp.asarray(seconds)
+        if seconds.ndim != 1 or len(seconds) > self.capacity("tracks"):
+            raise InputError(f"a time shift has a number for each track, and not the shape {seconds.shape}")
         return self.replace(time_shift=jnp.zeros(self.capacity("tracks")).at[: len(seconds)].set(seconds))
 
     def check(self, rules: Rules) -> None:

@@ -1,13 +1,13 @@
 """A training run's folder: what the run is, its last checkpoint, its lessons so far, and its result."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import jax
 import numpy as np
 import optax
@@ -15,11 +15,12 @@ import orbax.checkpoint as ocp
 from jaxtyping import Float
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.runner.files import DRAFTS, replacing
+from odyssey_jax.files import DRAFTS, locked, replacing
 from planners.learned.features import Options, Outlook
 from planners.learned.guidance import Guidance
 from planners.learned.lessons import Lesson
 from planners.learned.network import Weights
+from planners.learned.settings import Settings
 from planners.learned.weights import DAMAGE, FORMAT
 
 MANIFEST, CHECKPOINTS, LESSONS = "training.json", "checkpoints", "lessons"
@@ -83,16 +84,7 @@ class RunFolder:
 @contextlib.contextmanager
 def run_folder(folder: Path, run: dict[str, Any]) -> Iterator[RunFolder]:
     """The folder of this run, new or to be resumed, which no other process can write to meanwhile."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder}: this is a file, not a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"{folder}: another process is writing here; wait, or choose another folder"
-        ) from None
-    with lock:
+    with locked(folder):
         manifest = json.dumps({"format": FORMAT, **run}, indent=1)
         _check_same_run(folder, json.loads(manifest))
         for draft in (*folder.glob(DRAFTS), *(folder / LESSONS).glob(DRAFTS)):
@@ -119,8 +111,9 @@ def _check_same_run(folder: Path, wanted: dict[str, Any]) -> None:
     if version != FORMAT:
         raise InputError(
             f"{folder} has checkpoints of format {version}, and this version reads format {FORMAT}: "
-            "choose another folder"
+            "upgrade odyssey-jax"
         )
+    found = json.loads(json.dumps(dataclasses.asdict(Settings()))) | found  # for options that came later
     if other := [
         f"{name} {found.get(name)}, not {value}" for name, value in wanted.items() if found.get(name) != value
     ]:

@@ -55,9 +55,10 @@ def run(
 
     from planners.learned.checkpoints import PLANNER
     from planners.learned.planner import GUIDED_BY, load
-    from planners.learned.training import train
+    from planners.learned.training import check_start, train
 
     first = None if start is None else GUIDED_BY[GUIDANCE[start]]() if start in GUIDANCE else load(start)
+    check_start(settings, first)
     sources = _generated(out, generate) if generate else scenes or None
     train(sources, **dataclasses.asdict(settings), start=first, out=out, progress=True)
     print(f"Evaluate it with: odyssey eval --planner {out / PLANNER}")

@@ -16,8 +16,8 @@ from odyssey_jax.api import BUNDLED
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.prepare import tables_of
 from odyssey_jax.errors import InputError
+from odyssey_jax.files import replacing
 from odyssey_jax.rules import Rules
-from odyssey_jax.runner.files import replacing
 from odyssey_jax.runner.roster import Entry, Source, roster
 from odyssey_jax.world.sizes import SIZE_CLASSES
 from odyssey_jax.world.tables import World
@@ -75,12 +75,7 @@ def train(
     kind, entries = GUIDANCE[planner], roster(BUNDLED if scenes is None else scenes)
     if not entries:
         raise InputError("training needs at least one scene")
-    if start is not None and type(start) is not GUIDED_BY[kind]:
-        raise InputError(f"{planner} starts from a {GUIDED_BY[kind].__name__}, not a {type(start).__name__}")
-    if start is None and not rounds:
-        raise InputError(
-            "fine-tuning needs rounds of imitation before it, or a trained planner to start from"
-        )
+    check_start(settings, start)
     for entry in entries:
         if entry.hash is None:
             entry.load()  # raises what is wrong with the file
@@ -96,6 +91,17 @@ def train(
                 history.to_csv(file, float_format="%.5g")
             folder.drop_lessons()
     return trained, history
+
+
+def check_start(settings: Settings, start: Learned | None) -> None:
+    """Refuse to start from a planner of the other kind, or to fine-tune random weights."""
+    wanted = GUIDED_BY[GUIDANCE[settings.planner]]
+    if start is not None and type(start) is not wanted:
+        raise InputError(f"{settings.planner} starts from a {wanted.__name__}, not a {type(start).__name__}")
+    if start is None and not settings.rounds:
+        raise InputError(
+            "fine-tuning needs rounds of imitation before it, or a trained planner to start from"
+        )
 
 
 def _run(

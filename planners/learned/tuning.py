@@ -35,7 +35,8 @@ def tune(
     gradients, surrogates = zip(
         *(_slopes(planner, batch_of([table], size, traffic), rules, traffic) for table in tables), strict=True
     )
-    gradient = jax.tree.map(lambda *parts: np.mean(parts, axis=0), *gradients)
+    # A drive whose gradient is not finite counts as zero.
+    gradient = jax.tree.map(lambda *parts: np.nan_to_num(parts).mean(axis=0), *gradients)
     return *stepped(planner.weights, moments, gradient, np.float32(RATE)), float(np.nanmean(surrogates))
 
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.runner.files import replacing
+from odyssey_jax.files import replacing
 from planners.learned.guidance import FIT_FEATURES
 from planners.learned.network import Weights, blueprint
 
-FORMAT = 1  # of weights and of checkpoints. It changes with the network and with its features
+FORMAT = 1  # of weights and checkpoints. Another network or other features need a new one beside it
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError)  # of an archive
 
 
@@ -35,7 +35,7 @@ def load_weights(path: Path) -> tuple[str, Weights]:
         raise InputError(f"{path} is not a planner that `odyssey train` wrote, or it is damaged") from error
     if version != FORMAT:
         raise InputError(
-            f"{path} has format {version}, and this version reads format {FORMAT}: train it anew"
+            f"{path} has format {version}, and this version reads format {FORMAT}: upgrade odyssey-jax"
         )
     if kind not in FIT_FEATURES:
         raise InputError(f"{path} is damaged: its guidance is {kind!r}")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.runner.files import replacing
+from odyssey_jax.files import replacing
 from odyssey_jax.scene.file import check_file
 from render_bridge.gaussians import Gaussians
 from render_bridge.ground import Surface

@@ -16,12 +16,10 @@ from render_bridge.fixer.store import default_weights
 
 
 class Fixer:
-    """A function from a batch of RGB images to refined ones. Make one with `load`, `installed` or `random`.
+    """A function from RGB images to refined ones. Make one with `load`, `installed` or `random`."""
 
-    Attributes:
-        label: What results should record: the weights, their checksum and the backend.
-        refines: False for random weights, whose output is noise.
-    """
+    label: str  # what results should record: the weights, their checksum and the backend
+    refines: bool  # false for random weights, whose output is noise
 
     def __init__(
         self, weights: Weights, *, backend: BackendName = "torch", device: torch.device | str | None = None

@@ -159,7 +159,7 @@ def test_a_report_is_built_again_without_the_scenes(orphan, tmp_path):
 
 
 def test_a_folder_of_format_1_has_a_report(tmp_path):
-    old = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "old")
+    old = shutil.copytree(Path(__file__).parents[1] / "released" / "results_1", tmp_path / "old")
     oj.load_results(old).report(tmp_path / "old.html")
     assert data_of(tmp_path / "old.html")["episodes"][0]["end"] == "model fail"
 

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 
@@ -11,6 +12,7 @@ from odyssey_jax.cli.main import main
 from odyssey_jax.runner import cluster, machine
 from odyssey_jax.runner.episodes import Task
 from odyssey_jax.runner.machine import Job
+from odyssey_jax.runner.records import Failure
 from odyssey_jax.runner.roster import Entry, roster
 from odyssey_jax.world import sizes
 from tests.runner.drivers import Fragile, evaluate
@@ -175,3 +177,15 @@ def test_cores_share_every_episode_once():
     ]
     episodes = sorted((task.entry.name, *task.reacts) for share in shares for task in share)
     assert episodes == sorted((task.entry.name, react) for task in tasks for react in task.reacts)
+
+
+def test_a_block_of_jax_settings_holds_for_the_planner(scenes, monkeypatch):
+    def run_episodes(planner, tasks, *_, **__):
+        for task in tasks:
+            yield from task.failed(Failure("model_fail", str(jax.config.jax_debug_nans)))
+
+    monkeypatch.setattr(machine, "_cores", lambda: 2)
+    monkeypatch.setattr(machine, "run_episodes", run_episodes)
+    assert not machine._bound_to_this_thread()
+    with jax.debug_nans(True):
+        assert oj.evaluate("route", scenes[0]).runs["reason"].tolist() == ["True", "True"]

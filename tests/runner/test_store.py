@@ -51,7 +51,7 @@ def test_a_run_killed_three_times_resumes_to_the_same_rows(
 
 
 def test_a_flipped_bit_in_an_episodes_headers_is_damage_or_harmless(tmp_path):
-    store = Store(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy"))
+    store = Store(shutil.copytree(Path(__file__).parents[1] / "released" / "results_1", tmp_path / "copy"))
     key = next(iter(store.records))
     file, row = store._path(key), store.records[key].row
     whole = file.read_bytes()
@@ -201,15 +201,6 @@ def test_a_moved_folder_loads_with_events_and_drives(scenes, unbroken, tmp_path)
     assert len(drive) == loaded.runs["steps"][0] + 1
     rear_axle = ego.xy[0] - 1.461 * np.array([np.cos(ego.heading[0]), np.sin(ego.heading[0])])
     np.testing.assert_allclose(drive.loc[0, ["x", "y"]], rear_axle, atol=1e-4)
-
-
-def test_a_folder_of_format_1_loads():
-    """The fixture stands for users' folders, so it is never written again."""
-    results = oj.load_results(Path(__file__).parent / "format_1")
-    assert results.runs["status"].tolist() == ["complete", "model_fail"]
-    assert results.summary["RouteDS"][0] == pytest.approx(results.runs["RouteDS"][0] / 2, abs=1e-4)
-    assert 100 * results.events["factor"].prod() == pytest.approx(results.runs["RouteDS"][0], abs=1e-3)
-    assert len(results.drive(results.runs["scene"][0])) == results.runs["steps"][0] + 1
 
 
 @pytest.mark.parametrize(

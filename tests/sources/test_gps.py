@@ -20,6 +20,10 @@ GRAPHHOPPER_STREETS = ("Милана Видака", "Бранка Радичев
 
 @pytest.fixture(scope="module")
 def town(tmp_path_factory):
+    return write_town(tmp_path_factory.mktemp("town") / "town.osm")
+
+
+def write_town(path):
     """Four streets and four avenues, 200 m apart."""
     grid = np.arange(1, 17).reshape(4, 4)
     nodes = {
@@ -31,7 +35,6 @@ def town(tmp_path_factory):
         Way(id_, tuple(line.tolist()), {"highway": "residential", "name": name})
         for id_, (name, line) in enumerate(lines.items(), 1)
     )
-    path = tmp_path_factory.mktemp("town") / "town.osm"
     write_osm(Roads(nodes, ways), path)
     return path
 

@@ -10,9 +10,9 @@ from odyssey_jax.episode.tables.alignment import align
 from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.episode.tables.route import Span
 from odyssey_jax.geometry import polyline
+from odyssey_jax.geometry.path_matching import BOX_M, SEARCH_M
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.geometry.shapes import ShapesBuilder
-from odyssey_jax.metrics.matcher import REACH_M, SEARCH_BOX_M
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.tables import Edges, Graph
 
@@ -28,7 +28,7 @@ def graph_table(
     """
     graph = scene.sd_graph
     lines = np.array([shapely.LineString(edge.xy) for edge in graph])
-    bounds = shapely.bounds(lines) + SEARCH_BOX_M * np.array([-1, -1, 1, 1])
+    bounds = shapely.bounds(lines) + BOX_M * np.array([-1, -1, 1, 1])
     kept = np.union1d(np.flatnonzero(shapely.intersects(reach, shapely.box(*bounds.T))), scene.route.edges)
     elsewhere = len(kept)
     renumbered = np.full(len(graph), elsewhere)
@@ -43,7 +43,7 @@ def graph_table(
     route = renumbered[list(scene.route.edges)]
     twins = [graph[edge].twin for edge in scene.route.edges]
     on_route = np.isin(np.arange(elsewhere + 1), route)
-    length = np.append(shapely.length(lines[kept]), REACH_M)
+    length = np.append(shapely.length(lines[kept]), SEARCH_M)
     offsets, knots = _route_positions(scene, line)
     covered = np.interp([offsets, offsets + length[route]], *knots)
     return Graph(
@@ -79,7 +79,7 @@ def _shortest_paths(
     backwards = csr_array(
         (np.maximum(length[shortest], 1e-9), tuple(joints[shortest].T[::-1])), shape=(count, count)
     )
-    distance, onward = dijkstra(backwards, indices=nodes, limit=REACH_M, return_predecessors=True)
+    distance, onward = dijkstra(backwards, indices=nodes, limit=SEARCH_M, return_predecessors=True)
     distance, onward = distance[:, nodes].T, onward[:, nodes].T
     hop = np.searchsorted(pairs, nodes[:, None] * count + onward)
     return distance, np.where(onward < 0, -1, shortest[np.minimum(hop, len(pairs) - 1)])

@@ -1,0 +1,54 @@
+"""These files stand for those of users. They are never written again: a new format adds a new file."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import odyssey_jax as oj
+from odyssey_jax.runner.frames import logged_frames
+from odyssey_jax.scene.file import scene_hash
+
+HERE = Path(__file__).parent
+
+
+def test_a_scene_of_format_1():
+    (scene,) = oj.load_scenes(HERE / "scene_1.scene.npz")
+    assert (scene.rows, len(scene.tracks), len(scene.signals), len(scene.road.lanes)) == (120, 11, 16, 60)
+    np.testing.assert_allclose(scene.ego.xy[-1], [-76.52079845, -175.86374037])
+    # Results folders know their scenes by this hash, which covers every field.
+    assert scene_hash(scene) == "9bfcbcc32ddc174eb627100bde2a3f380960cef3933128651a879e72b5c1f96a"
+
+
+def test_results_of_format_1(tmp_path):
+    results = oj.load_results(shutil.copytree(HERE / "results_1", tmp_path / "results"))
+    assert results.runs["status"].tolist() == ["complete", "model_fail"]
+    assert results.summary["RouteDS"][0] == pytest.approx(results.runs["RouteDS"][0] / 2, abs=1e-4)
+    assert 100 * results.events["factor"].prod() == pytest.approx(results.runs["RouteDS"][0], abs=1e-3)
+    assert len(results.drive(results.runs["scene"][0])) == results.runs["steps"][0] + 1
+
+
+def picture_of(file):
+    from render_bridge import SplatSensor
+
+    (scene,) = oj.load_scenes(HERE / "gaussians_1.scene.npz")
+    sensor = SplatSensor(gaussians=file, fixer="off", device="cpu")
+    frames = list(logged_frames(scene, sensor.open(scene)))
+    images = sensor.render([frames[7], frames[15]._replace(ego=frames[5].ego)], oj.Cameras(scale=0.1)).images
+    return np.vstack(images[:, 0].numpy())
+
+
+def test_gaussians_of_format_1_with_every_kind_of_model():
+    pytest.importorskip("numba")
+    from PIL import Image
+
+    picture = picture_of(HERE / "gaussians_1.gaussians.npz").astype(int)
+    assert np.quantile(np.abs(picture - np.array(Image.open(HERE / "gaussians_1.png"))), 0.999) <= 2
+
+
+def test_fixer_weights_of_format_1():
+    pytest.importorskip("safetensors")
+    from render_bridge.fixer import Fixer
+
+    assert "d05cf941b466" in Fixer.load(HERE / "fixer_1.safetensors", device="cpu").label
