@@ -78,7 +78,7 @@ def run_episodes(
     """A record for each episode of each task, in the order in which they end."""
     pools: dict[tuple[str, str], Pool[_Episode]] = {}
     again: deque[Task] = deque()
-    keeps_scenes = sensor is not None or (isinstance(planner, HostPlanner) and planner._privileged)
+    keeps_scenes = sensor is not None or (isinstance(planner, HostPlanner) and bool(planner._privileged))
 
     def pool_for(react: str, size: str) -> Pool[_Episode]:
         if (react, size) not in pools:

@@ -122,7 +122,7 @@ def _off_road(trace: Trace) -> Iterator[_Event]:
 
 def _red_lights(legend: Legend, trace: Trace, rules: Rules) -> Iterator[_Event]:
     seen = trace.tally.red_lights
-    for zone in np.flatnonzero(seen.charged_tick < NEVER):
+    for zone in np.flatnonzero(seen.charged_tick < NEVER).tolist():
         tick, red_s = int(seen.charged_tick[zone]), (int(seen.red_for[zone]) - 1) * DT
         yield _Event(
             "red_light",
@@ -137,7 +137,7 @@ def _red_lights(legend: Legend, trace: Trace, rules: Rules) -> Iterator[_Event]:
 
 def _lanes(legend: Legend, score: Score, rules: Rules) -> Iterator[_Event]:
     crossings, penalty = score.evidence.crossings, rules.penalty
-    for line in np.flatnonzero(crossings.reached & (crossings.credit < 1)):
+    for line in np.flatnonzero(crossings.reached & (crossings.credit < 1)).tolist():
         where = WARMUP_TICKS + int(crossings.frame[line]), legend.stop_lines[line]
         short_m = penalty.lane_change_m - float(crossings.prepared_m[line])
         if crossings.credit[line] > 0:

@@ -49,8 +49,8 @@ def prepared(
     fingerprint = entry.fingerprint()
     key = fingerprint and f"{fingerprint} {rules.prepared}"
     with _LOCKS[hash(entry.name) % len(_LOCKS)]:
-        found = _recalled(key, rules, without) if key and not with_scene else None
-        found = found or _loaded(entry, key, rules)
+        known = _recalled(key, rules, without) if key and not with_scene else None
+        found = known or _loaded(entry, key, rules)
     if isinstance(found, Failure):
         return found
     tables = found.world.replace(**dict.fromkeys(without))
@@ -79,8 +79,9 @@ def _recalled(key: str, rules: Rules, without: Collection[str]) -> Prepared | No
     if (note := stored_note(key)) is None:
         return None
     content, size, legend = note
-    world = tables_by_key(content, size, rules, without)
-    return world and Prepared(world, Legend(**legend | {"origin": np.array(legend["origin"])}))
+    if (world := tables_by_key(content, size, rules, without)) is None:
+        return None
+    return Prepared(world, Legend(**legend | {"origin": np.array(legend["origin"])}))
 
 
 def _loaded(entry: Entry, key: str | None, rules: Rules) -> Prepared | Failure:

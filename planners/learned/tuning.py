@@ -37,7 +37,8 @@ def tune(
     )
     # A drive whose gradient is not finite counts as zero.
     gradient = jax.tree.map(lambda *parts: np.nan_to_num(parts).mean(axis=0), *gradients)
-    return *stepped(planner.weights, moments, gradient, np.float32(RATE)), float(np.nanmean(surrogates))
+    weights, moments = stepped(planner.weights, moments, gradient, np.float32(RATE))
+    return weights, moments, float(np.nanmean(surrogates))
 
 
 @functools.partial(jax.jit, static_argnames="traffic")

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from odyssey_jax.runner.planner_lookup import resolve_planner
 from odyssey_jax.scene.types import Command
 from planners.learned import Learned, LearnedCommand, load
 from planners.learned.lessons import UNBOUNDED_MPS2, wanted_accel
-from planners.learned.planner import SHIPPED
+from planners.learned.planner import SHIPPED, decide, plan_of
 from planners.learned.practice import mirrored
 from planners.learned.ways import ARC, find_ways
 from planners.tracking import arc
@@ -171,3 +172,32 @@ def test_other_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(oj.InputError, match="not a planner"):
             load(path)
+
+
+def stored_moment():
+    """A route that turns left at the junction, and a slow car ahead."""
+    obs, metres = junction(command=Command.LEFT), np.arange(120.0)
+    angle = np.clip((metres - 6) / RADIUS, 0, np.pi / 2)
+    route = [np.cumsum(np.cos(angle)), np.cumsum(np.sin(angle)), np.cos(angle), np.sin(angle), angle]
+    return obs.replace(
+        route=jnp.asarray(np.column_stack(route)),
+        route_mask=jnp.asarray(metres < 119),
+        actors=obs.actors.at[0].set(jnp.array([17.0, 6.0, 1.0, 2.0, 3.0, 4.5, 2.0])),
+        actors_kind=obs.actors_kind.at[0].set(0),
+        actors_id=obs.actors_id.at[0].set(7),
+        actors_mask=obs.actors_mask.at[0].set(True),
+    )
+
+
+def test_a_planner_of_format_1_drives_as_it_did():
+    """Its features and its steering are part of the format, and so are the constants that they borrow."""
+    planner = load(Path(__file__).parents[1] / "released" / "planner_1.npz")
+
+    @jax.jit
+    def decided(planner, obs):
+        decision = decide(planner, planner.init(None), obs)
+        return jnp.append(plan_of(decision, obs)[-1], jnp.array([decision.accel, decision.aside]))
+
+    np.testing.assert_allclose(
+        decided(planner, stored_moment()), [22.7052, 0.4043, 0.0356, -0.1955, 0.0213], atol=1e-3
+    )

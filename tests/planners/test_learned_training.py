@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import filelock
 import jax
@@ -169,3 +170,12 @@ def test_fine_tuning_raises_the_surrogate_of_the_scene_that_it_drives(unbroken):
     assert history["round"].tolist() == [1, 2, 3, 4] and history["loss"].isna().all()
     assert history["surrogate"].iloc[-1] > history["surrogate"].iloc[0]
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tuned))
+
+
+def test_a_training_folder_of_format_1_resumes(tmp_path, capsys):
+    released = Path(__file__).parents[1] / "released"
+    out = shutil.copytree(released / "training_1", tmp_path / "run")
+    scene = released / "scene_1.scene.npz"
+    history = train(scene, rounds=2, drives=1, steps=30, traffic="nr", out=out, progress=True)[1]
+    assert "Resuming after round 1 of 2" in capsys.readouterr().out
+    assert history["loss"][30:33].mean() < history["loss"][:3].mean() / 2  # it has kept what it had learned
