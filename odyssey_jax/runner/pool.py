@@ -58,7 +58,9 @@ class Pool(Generic[Ticket]):
         if self._device is None:
             self._device = _idle(world, loop, len(self._tickets))
             idle = _episodes(*self._device, np.zeros(self._group, int))
-            self._scorer_compiled = _COMPILER.submit(_score, self._setup[1], *idle)
+            # With another default device than this thread's, the score would be traced a second time.
+            alike = jax.default_device(jax.config.jax_default_device)  # type: ignore[attr-defined]
+            self._scorer_compiled = _COMPILER.submit(alike(_score), self._setup[1], *idle)
         row = self._tickets.index(None)
         self._device, self._tickets[row] = _put(self._device, row, world, loop), ticket
 
