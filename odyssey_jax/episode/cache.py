@@ -1,4 +1,4 @@
-"""What is kept on disk between runs: prepared tables and compiled programs. Deleting it loses nothing."""
+"""What is kept on disk between runs: prepared tables and programs. Deleting it loses nothing."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ import io
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ T = TypeVar("T")
 MAX_TABLE_BYTES = 4 * 2**30  # of a shelf; beyond this, the files used longest ago are deleted
 _PRUNE_EVERY = 16  # files, on average, since it takes a look at each of the others
 _LAYOUT = "layout.json"
-_DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile)
+_DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def folder() -> Path:
@@ -62,16 +63,16 @@ def stored_tables(kind: type[T], shelf: str, key: str, *, without: Collection[st
     return None
 
 
-def keep_note(key: str, note: Any) -> None:
-    """Store a little JSON."""
+def keep_bytes(shelf: str, key: str, content: bytes) -> None:
+    """Store something small, with a checksum."""
     with contextlib.suppress(OSError):
-        _keep(_path("notes", key), json.dumps(note).encode())
+        _keep(_path(shelf, key), zlib.compress(content))
 
 
-def stored_note(key: str) -> Any:
-    """What this very code gave to `keep_note`, or None."""
+def stored_bytes(shelf: str, key: str) -> bytes | None:
+    """What this very code gave to `keep_bytes`, if it is still whole."""
     with contextlib.suppress(*_DAMAGE):
-        return json.loads(_path("notes", key).read_bytes())
+        return zlib.decompress(_path(shelf, key).read_bytes())
     return None
 
 

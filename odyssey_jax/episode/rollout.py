@@ -80,24 +80,16 @@ def begin(planner: Planner, world: World, rules: Rules, traffic: str | Traffic, 
     return Loop(reset(world, rules, traffic=traffic, inputs=planner.inputs), planner.init(key))
 
 
-def drive(
-    planner: Planner, world: World, rules: Rules, loop: Loop
-) -> tuple[Loop, tuple[Frames, Float[Array, "ticks poses 3"]]]:
-    """Run `CHUNK_TICKS` ticks, and give the frame and the plan that each started from."""
-
-    def tick(loop: Loop, _: None) -> tuple[Loop, tuple[Frames, Plan]]:
-        after, plan = advance(planner, world, rules, loop)
-        return after, (frame_of(loop.state), plan)
-
-    return lax.scan(tick, loop, length=CHUNK_TICKS)
-
-
 def advance(planner: Planner, world: World, rules: Rules, loop: Loop) -> tuple[Loop, Plan]:
-    """One tick, and its plan, which is zero once the episode has ended."""
+    """One tick, and its plan."""
+    memory, plan = decide(planner, world, rules, loop)
+    return Loop(step(world, loop.state, plan, rules, plan_dt=planner.plan_dt), memory), plan
+
+
+def decide(planner: Planner, world: World, rules: Rules, loop: Loop) -> tuple[Any, Plan]:
+    """The planner's new memory and its plan, which is zero once the episode has ended."""
     memory, plan = planner.plan(loop.memory, observe(world, loop.state, rules))
-    plan = check_plan(plan, planner.plan_dt)
-    state = step(world, loop.state, plan, rules, plan_dt=planner.plan_dt)
-    return Loop(state, memory), jnp.where(loop.state.done, 0.0, plan)
+    return memory, jnp.where(loop.state.done, 0.0, check_plan(plan, planner.plan_dt))
 
 
 def trace_ticks(world: World) -> int:

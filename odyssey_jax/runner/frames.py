@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.episode.prepare import padded, tables_of
+from odyssey_jax.episode.programs import kept_call
 from odyssey_jax.episode.tables.frame import origin, rear_axle
 from odyssey_jax.episode.tick import advance_traffic, as_traffic, reset
 from odyssey_jax.loops import KEEP_BARRIERS, take
@@ -124,9 +125,13 @@ def _replay(
         (state, seen), row = carry, states[index + 1]
         ego = Ego.at(row[:3], speed=row[3], accel=row[4], steer=row[5], yaw_rate=row[6])
         seen = jax.tree.map(lambda column, now: column.at[index].set(now), seen, view(state))
-        return advance_traffic(world, state, ego, rules)[0], seen
+        return kept_call(_moved, state, world, state, ego, rules), seen
 
     first = reset(world, rules, traffic=traffic, inputs=())
     first = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), first)  # a weak type would be traced twice
     blank = jax.tree.map(lambda now: jnp.zeros((len(states), *now.shape), now.dtype), view(first))
     return lax.fori_loop(0, ticks, tick, (first, blank))[1]
+
+
+def _moved(world: World, state: State, ego: Ego, rules: Rules) -> State:
+    return advance_traffic(world, state, ego, rules)[0]

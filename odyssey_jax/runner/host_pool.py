@@ -13,19 +13,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from odyssey_jax.episode.rollout import frame_of
-from odyssey_jax.episode.tick import check_plan, step
+from odyssey_jax.episode.tick import check_plan
 from odyssey_jax.errors import InputError
 from odyssey_jax.loops import take
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.host_planner import Batch, HostPlanner, Truth
-from odyssey_jax.runner.pool import Pool, Rows
+from odyssey_jax.runner.pool import Pool, Rows, step_all
 from odyssey_jax.runner.records import Failure, sketch
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sim import sections
 from odyssey_jax.sim.observation import observe, without_cameras
 from odyssey_jax.world.interfaces import Observation, Planner, Traffic
-from odyssey_jax.world.state import Trace
+from odyssey_jax.world.state import State, Trace
 from odyssey_jax.world.tables import World
 
 Mask = Bool[np.ndarray, " width"]
@@ -196,15 +196,13 @@ def _narrowed(view: _View, active: Bool[Array, " width"]) -> _View:
 
 @functools.partial(jax.jit, donate_argnums=3)
 def _tick(stand_in: _StandIn, rules: Rules, worlds: World, rows: Rows, plans: Array) -> tuple[Rows, _View]:
-    def one(world: World, row: Rows, plan: Array) -> Rows:
-        before = row.loop.state
-        after = step(world, before, plan, rules, plan_dt=stand_in.plan_dt)
-        frames = row.frames
+    def record(row: Rows, after: State, plan: Array) -> Rows:
+        before, frames = row.loop.state, row.frames
         for state in before, after:  # no tick comes before the first, and none after the last
             write = functools.partial(lax.dynamic_update_index_in_dim, index=state.tick, axis=0)
             frames = jax.tree.map(write, frames, frame_of(state))
         plans = lax.dynamic_update_index_in_dim(row.plans, sketch(plan), before.tick, 0)
         return row._replace(loop=row.loop._replace(state=after), frames=frames, plans=plans)
 
-    rows = jax.vmap(one)(worlds, rows, plans)
+    rows = jax.vmap(record)(rows, step_all(worlds, rows.loop.state, plans, rules, stand_in.plan_dt), plans)
     return rows, _look(stand_in, rules, worlds, rows)

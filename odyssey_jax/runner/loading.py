@@ -1,5 +1,6 @@
 """From an entry of the roster to tables that a pool can take."""
 
+import json
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -8,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from odyssey_jax.episode.cache import keep_note, stored_note
+from odyssey_jax.episode.cache import keep_bytes, stored_bytes
 from odyssey_jax.episode.prepare import padded, tables_by_key, tables_key, tables_of
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules
@@ -76,9 +77,9 @@ def ahead(items: Iterable[T], prepare: Callable[[T], U]) -> Iterator[tuple[T, U]
 
 
 def _recalled(key: str, rules: Rules, without: Collection[str]) -> Prepared | None:
-    if (note := stored_note(key)) is None:
+    if (note := stored_bytes("notes", key)) is None:
         return None
-    content, size, legend = note
+    content, size, legend = json.loads(note)
     if (world := tables_by_key(content, size, rules, without)) is None:
         return None
     return Prepared(world, Legend(**legend | {"origin": np.array(legend["origin"])}))
@@ -98,5 +99,5 @@ def _loaded(entry: Entry, key: str | None, rules: Rules) -> Prepared | Failure:
         return Failure.of("infra_fail", error)
     if key:
         plain = vars(legend) | {"origin": legend.origin.tolist()}
-        keep_note(key, [tables_key(scene, rules), tables.size, plain])
+        keep_bytes("notes", key, json.dumps([tables_key(scene, rules), tables.size, plain]).encode())
     return Prepared(tables, legend, scene)

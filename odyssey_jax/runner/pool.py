@@ -11,7 +11,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from odyssey_jax.episode.rollout import CHUNK_TICKS, Loop, begin, drive, frame_of, trace_of, trace_ticks
+from odyssey_jax.episode.programs import kept_call, outline
+from odyssey_jax.episode.rollout import CHUNK_TICKS, Loop, begin, decide, frame_of, trace_of, trace_ticks
+from odyssey_jax.episode.tick import step
 from odyssey_jax.loops import KEEP_BARRIERS, take
 from odyssey_jax.metrics.score import SCORED_TABLES, Score, score
 from odyssey_jax.rules import Rules
@@ -40,7 +42,8 @@ class Pool(Generic[Ticket]):
     """The width is fixed and idle rows are padding, so a result does not depend on the other episodes."""
 
     def __init__(self, planner: Planner, rules: Rules, traffic: Traffic, width: int) -> None:
-        self._setup = jax.device_put((planner, rules, traffic))
+        # Results of a `kept_call` are committed to the device. So all must be, or they would compile twice.
+        self._setup = jax.device_put((planner, rules, traffic), jnp.zeros(()).device)
         self._tickets: list[Ticket | None] = [None] * width
         self._device: tuple[World, Rows] | None = None
         # Scoring is made of short loops. A CPU runs them best one episode at a time, an accelerator in bulk.
@@ -128,15 +131,33 @@ def _put(device: tuple[World, Rows], row: int, world: World, loop: Loop) -> tupl
 
 @functools.partial(jax.jit, donate_argnums=3, compiler_options=KEEP_BARRIERS)
 def _drive(planner: Planner, rules: Rules, worlds: World, rows: Rows) -> tuple[Rows, Bool[Array, " width"]]:
-    def one(world: World, row: Rows) -> tuple[Rows, Bool[Array, ""]]:
-        loop, (chunk, plans) = drive(planner, world, rules, row.loop)
+    """Run `CHUNK_TICKS` ticks, record the frame and the plan that each started from, and say who is done."""
+
+    def tick(loops: Loop, _: None) -> tuple[Loop, tuple[Frames, Array]]:
+        memory, plans = jax.vmap(decide, (None, 0, None, 0))(planner, worlds, rules, loops)
+        states = step_all(worlds, loops.state, plans, rules, planner.plan_dt)
+        return Loop(states, memory), (jax.vmap(frame_of)(loops.state), plans)
+
+    def record(row: Rows, loop: Loop, chunk: Frames, plans: Array) -> tuple[Rows, Bool[Array, ""]]:
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=row.recorded, axis=0)
-        recorded = jnp.minimum(row.recorded + CHUNK_TICKS, trace_ticks(world))
+        recorded = jnp.minimum(row.recorded + CHUNK_TICKS, trace_ticks(worlds))
         finished = loop.state.done & (loop.state.tick < recorded)
         frames, plans = jax.tree.map(write, (row.frames, row.plans), (chunk, sketch(plans)))
         return Rows(loop, frames, recorded, plans), finished
 
-    return jax.vmap(one)(worlds, rows)
+    loops, (chunks, plans) = lax.scan(tick, rows.loop, length=CHUNK_TICKS)
+    return jax.vmap(record, (0, 0, 1, 1))(rows, loops, chunks, plans)
+
+
+def step_all(
+    worlds: World, states: State, plans: Float[Array, "width poses 3"], rules: Rules, plan_dt: float
+) -> State:
+    """`step` for every row. It does not depend on the planner's code, so a new planner need not trace it."""
+    return kept_call(_steps, states, worlds, states, plans, rules, plan_dt=float(plan_dt))
+
+
+def _steps(worlds: World, states: State, plans: Array, rules: Rules, *, plan_dt: float) -> State:
+    return jax.vmap(functools.partial(step, rules=rules, plan_dt=plan_dt))(worlds, states, plans)
 
 
 @jax.jit
@@ -156,12 +177,15 @@ def _episodes(worlds: World, rows: Rows, group: Int[Array, " group"]) -> tuple[W
 
 @jax.jit
 def _score(rules: Rules, worlds: World, traces: Trace) -> tuple[Trace, Score]:
+    scores = kept_call(_scores, outline(Score), rules, worlds, traces.replace(plans=None))
+    return traces.replace(frames=traces.frames.replace(vehicles=None)), scores
+
+
+def _scores(rules: Rules, worlds: World, traces: Trace) -> Score:
     one = functools.partial(score, rules=rules)
     if len(traces.steps) == 1:  # under `vmap`, every loop would carry a mask
-        scores = take(one(*take((worlds, traces), 0)), None)
-    else:
-        scores = jax.vmap(one)(worlds, traces)
-    return traces.replace(frames=traces.frames.replace(vehicles=None)), scores
+        return take(one(*take((worlds, traces), 0)), None)
+    return jax.vmap(one)(worlds, traces)
 
 
 def _strongly_typed(leaf: Any) -> Array:
