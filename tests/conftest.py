@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,17 @@ os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("ODYSSEY_CACHE_DIR", str(ROOT / ".pytest_cache" / "odyssey"))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(os.environ["ODYSSEY_CACHE_DIR"], "programs")))
 os.environ.setdefault("MPLBACKEND", "agg")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled kernel maps memory, and Linux ends a process that has more than 65,530 mappings."""
+    import jax  # after the settings above
+
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -129,8 +129,10 @@ def test_learned_drives_the_bundled_scenes():
 def test_learned_command_obeys_and_copes_with_an_empty_world():
     planner = LearnedCommand()
     whole = jax.jit(lambda planner, obs: planner._whole_plan(planner.init(None), obs))
-    assert whole(planner, junction(command=Command.LEFT))[-1, 1] > 2
-    assert abs(whole(planner, junction(command=Command.STRAIGHT))[-1, 1]) < 1
+    _, y, heading = whole(planner, junction(command=Command.LEFT))[-1]
+    assert y > 2 and heading > 1
+    x, y, heading = whole(planner, junction(command=Command.STRAIGHT))[-1]
+    assert x > 20 and abs(heading) < 0.1 and min(abs(y), abs(y + WIDTH)) < 1  # both lanes go straight on
     assert np.isfinite(whole(planner, junction(speed=0.0, lanes=False))).all()
 
 

@@ -154,7 +154,8 @@ def test_a_worker_needs_no_access_to_the_scene_file(folder, scenes, tmp_path):
     assert entry.load().name == scenes[0].name
 
 
-def test_a_scene_that_is_too_large_keeps_the_sheet_open(scenes, monkeypatch):
+def test_a_scene_that_is_too_large_keeps_the_sheet_open(scenes, monkeypatch, tmp_path):
+    monkeypatch.setenv("ODYSSEY_CACHE_DIR", str(tmp_path))  # the cache remembers a scene's size class
     monkeypatch.setitem(sizes.CAPACITIES, "rows", (8, 8, 8, 8))
     results = evaluate(Fragile(), scenes[0], width=2)
     assert not results.final and pd.isna(results.runs["RouteDS"][0])
