@@ -6,6 +6,7 @@ so it is an example of the camera interface and not a baseline.
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -42,9 +43,10 @@ class LaneKeeper(Planner):
     def plan(self, memory: None, obs: Observation) -> tuple[None, Plan]:
         assert obs.images is not None and obs.intrinsics is not None and obs.camera_to_ego is not None
         image, intrinsics, mount = obs.images[0] / 255, obs.intrinsics[0], obs.camera_to_ego[0]
-        aside = _lane_centre(image, intrinsics, mount)
+        with jax.default_matmul_precision("highest"):  # a GPU's default is TF32, with three digits
+            aside, room = _lane_centre(image, intrinsics, mount), _room_to_red(image, intrinsics, mount)
         curvature = 2 * aside / (_AIM_M**2 + aside**2)  # of the circle through the point aimed at
-        room, speed, arcs = _room_to_red(image, intrinsics, mount), obs.speed, [jnp.zeros(())]
+        speed, arcs = obs.speed, [jnp.zeros(())]
         for _ in range(8):
             limit = jnp.minimum(self.speed_mps, jnp.sqrt(2 * self.accel_mps2 * (room - arcs[-1])))
             speed = jnp.minimum(speed + self.accel_mps2 * self.plan_dt, limit)

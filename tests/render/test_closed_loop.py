@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 from collections import defaultdict
+from types import SimpleNamespace
 
 import av
 import jax
@@ -105,6 +106,15 @@ def test_the_front_camera_is_enough_to_keep_the_lane_and_stop_at_red(run):
 def test_it_leaves_the_road_when_the_images_are_blank(scene):
     row = oj.evaluate(LaneKeeper, scene, sensor=Blind(), **ALONE).runs.iloc[0]
     assert row["term_reason"] == "route_deviation" and row["P_off"] < 1 and row["RouteDS"] < 30
+
+
+def test_its_geometry_keeps_full_precision_on_a_gpu():
+    def plan(seen):
+        return LaneKeeper().plan(None, SimpleNamespace(speed=5.0, **seen))
+
+    lines = jax.jit(plan).lower(LaneKeeper.cameras.shapes()).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
 
 
 def test_a_recorded_episode_gives_the_frames_that_the_planner_was_shown(scene, run):
