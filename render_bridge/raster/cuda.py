@@ -10,14 +10,17 @@ import shutil
 import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+import filelock
 import gsplat
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from scipy.spatial.transform import Rotation
 from torch import Tensor
+from torch.utils.cpp_extension import get_default_build_root
 
 from odyssey_jax.errors import InputError
 from render_bridge.gaussians import Gaussians
@@ -40,7 +43,12 @@ def load_kernels() -> None:
     """gsplat compiles them on first use. Without a compiler it only prints a line, and fails later."""
     if not shutil.which("ninja"):  # pip puts it beside Python, whose environment need not be activated
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    if importlib.import_module("gsplat.cuda._backend")._C is None:
+    # The import deletes torch's own lock, and any unfinished build. So processes take turns.
+    builds = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
+    builds.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(builds / "gsplat.lock"):
+        backend = importlib.import_module("gsplat.cuda._backend")
+    if backend._C is None:
         raise InputError(
             "gsplat needs the CUDA toolkit to compile its kernels: put nvcc on PATH or set CUDA_HOME. "
             "To render on the CPU instead, set CUDA_VISIBLE_DEVICES to nothing"

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import filelock
 import gsplat
 import numpy as np
 import pytest
@@ -68,10 +69,11 @@ def test_views_with_their_own_pieces_and_lenses_match_the_cpu(batch_gaussians, m
 
 
 @pytest.fixture
-def one_gpu(monkeypatch):
+def one_gpu(monkeypatch, tmp_path):
     """What torch and gsplat would say on a machine with a GPU and no CUDA toolkit."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "builds"))
     monkeypatch.setitem(sys.modules, "gsplat.cuda._backend", SimpleNamespace(_C=None))
 
 
@@ -80,6 +82,19 @@ def test_gsplat_is_shown_its_ninja_and_a_missing_compiler_is_named(one_gpu, monk
     with pytest.raises(InputError, match="put nvcc on PATH"):
         SplatSensor(device="cuda").settings()
     assert shutil.which("ninja")
+
+
+def test_nobody_else_may_load_gsplat_while_it_builds(one_gpu, monkeypatch, tmp_path):
+    other = filelock.FileLock(tmp_path / "builds" / "gsplat.lock", timeout=0)
+
+    def build(name):
+        with pytest.raises(filelock.Timeout):
+            other.acquire()
+        return SimpleNamespace(_C=name)
+
+    monkeypatch.setattr(cuda, "importlib", SimpleNamespace(import_module=build))
+    cuda.load_kernels()
+    other.acquire()
 
 
 def test_a_gpu_that_cannot_hand_over_images_is_refused(one_gpu, monkeypatch):
