@@ -6,7 +6,7 @@ import logging
 import os
 import site
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +67,14 @@ class Cluster:
         """The configuration, as a worker sees it. The others are held to it."""
         self._samples = samples and [entry.portable() for entry in samples]
         with self._unwrapped():
-            remote = self._ray.remote(num_gpus=self._gpus, max_calls=0)(_describe)
+            remote = self._remote(_describe)
             self._configuration = self._ray.get(remote.remote(self._orders, self._samples))
         return self._configuration
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Record]:
         """Spread the tasks. What a lost worker had not finished goes to others."""
         ray = self._ray
-        remote = ray.remote(num_gpus=self._gpus, max_calls=0, max_retries=0)(_drive)
+        remote = self._remote(_drive, max_retries=0)
         size = max(1, min(-(-len(tasks) // self._workers()), _POOLFULS * self._configuration["width"]))
         waiting = [_Share(tasks[start : start + size]) for start in range(0, len(tasks), size)]
         running: dict[Any, _Share] = {}
@@ -130,6 +130,10 @@ class Cluster:
             ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
         self._cleanup.callback(ray.shutdown)
         return ray
+
+    def _remote(self, function: Callable[..., Any], **options: int) -> Any:
+        """A process stays on the GPU that it first used, whichever Ray gives it next: it gets one call."""
+        return self._ray.remote(num_gpus=self._gpus, max_calls=1 if self._gpus else 0, **options)(function)
 
     def _workers(self) -> int:
         return max(1, int(self._ray.cluster_resources().get("GPU" if self._gpus else "CPU", 1)))
