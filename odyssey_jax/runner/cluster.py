@@ -146,7 +146,7 @@ class Cluster:
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, InputError):
                 raise error.cause from None
-            raise RuntimeError(f"a Ray worker failed:\n{error.traceback_str}") from None
+            raise RuntimeError(f"a Ray worker failed:\n{error}") from None
 
 
 def _after_loss(share: _Share, error: Exception, waiting: list[_Share]) -> Iterator[Record]:
@@ -173,7 +173,9 @@ def _drive(
         if differences := list(changes(configuration, machine.describe(samples))):
             listed = some(differences, most=12, separator="\n  ")
             raise InputError(f"a Ray worker differs from the one that began the run, which had\n  {listed}")
-        yield from machine.run(tasks, cores=1)
+        # Ray resumes a generator with `send`, which `yield from` would pass on to lists of records.
+        for record in machine.run(tasks, cores=1):  # noqa: UP028
+            yield record
 
 
 @contextlib.contextmanager

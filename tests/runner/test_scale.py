@@ -32,6 +32,21 @@ def run(self, tasks, cores, run=Machine.run, here=pathlib.Path(__file__).parent)
 
 Machine.run = run
 """
+NAME_THE_PROCESS = """
+import os
+from odyssey_jax.runner.host_planner import HostPlanner
+from odyssey_jax.runner.machine import Machine
+from odyssey_jax.runner.records import Failure
+
+class Idle(HostPlanner):
+    def plan(self, memory, batch): ...
+
+def run(self, tasks, cores):
+    for task in tasks:
+        yield from task.failed(Failure("model_fail", f"process {os.getpid()}"))
+
+Machine.run = run
+"""
 NAME_THE_DEVICE = """
 import jax.numpy as jnp
 from odyssey_jax.runner import machine
@@ -121,6 +136,15 @@ def test_a_ray_cluster_that_loses_a_worker_gives_the_same_rows(
     assert done.returncode == 0, done.stderr
     assert "A Ray worker was lost" in done.stderr and len(list(tmp_path.glob("worker-*"))) >= 2
     assert_same_rows(tmp_path / "out")
+
+
+def test_a_ray_worker_on_a_gpu_is_not_used_again(command, in_new_process, tmp_path):
+    (tmp_path / "idle.py").write_text(NAME_THE_PROCESS)
+    options = "--ray", "local", "--width", "1"  # a call takes 8 of the 9 scenes
+    arguments = command(tmp_path / "out", *options, planner=f"{tmp_path / 'idle.py'}:Idle")
+    done = in_new_process(arguments, RAY_OVERRIDE_RESOURCES=json.dumps({"CPU": 1, "GPU": 1}))
+    assert done.returncode == 0 and "was lost" not in done.stderr, done.stderr
+    assert oj.load_results(tmp_path / "out").runs["reason"].value_counts().tolist() == [8, 1]
 
 
 def test_a_ray_worker_with_another_planner_stops_the_run():
