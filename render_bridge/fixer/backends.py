@@ -121,7 +121,7 @@ def _tensorrt(weights: Weights, device: torch.device) -> Backend:
     def run(x: Tensor) -> Tensor:
         with torch.cuda.device(device):
             for stage in stages:
-                x = stage(x, torch.cuda.current_stream().cuda_stream)
+                x = stage(x)
         return x
 
     return Backend(run, engines.DTYPE, device)

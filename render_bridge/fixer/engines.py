@@ -65,7 +65,7 @@ def _serialised(tensorrt: ModuleType, graph: Path) -> Any:
 
 
 class Engine:
-    """One stage on the current GPU. It reads and writes torch's memory, on the caller's stream."""
+    """One stage on the current GPU. It reads and writes torch's memory, in order with the caller's stream."""
 
     def __init__(self, path: Path, output_shape: tuple[int, ...]) -> None:
         tensorrt = library()
@@ -77,11 +77,15 @@ class Engine:
         if self._context is None:
             raise InputError(f"{path}: TensorRT cannot start this engine; the GPU may be out of memory")
         self._output_shape = output_shape
+        self._stream = torch.cuda.Stream()  # on the default stream, TensorRT would make the host wait
 
-    def __call__(self, x: Tensor, stream: int) -> Tensor:
-        result = x.new_empty(self._output_shape)
+    def __call__(self, x: Tensor) -> Tensor:
+        result, caller = x.new_empty(self._output_shape), torch.cuda.current_stream()
         self._context.set_tensor_address(INPUT, x.data_ptr())
         self._context.set_tensor_address(OUTPUT, result.data_ptr())
-        if not self._context.execute_async_v3(stream):
+        self._stream.wait_stream(caller)
+        started = self._context.execute_async_v3(self._stream.cuda_stream)
+        caller.wait_stream(self._stream)  # before it reads the result, or uses the memory of `x` again
+        if not started:
             raise RuntimeError("TensorRT could not run Fixer; its log is above")
         return result

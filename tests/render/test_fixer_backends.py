@@ -133,6 +133,20 @@ def test_a_failed_build_is_explained_and_leaves_no_engine(tensorrt, tmp_path):
     assert not list(filter(Path.is_file, tmp_path.rglob("*")))
 
 
+def test_an_engine_has_its_own_stream_in_order_with_the_callers(tensorrt, monkeypatch, tmp_path):
+    gpu = mock.Mock()
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: gpu.own)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: gpu.caller)
+    tensorrt.Runtime().deserialize_cuda_engine().create_execution_context().execute_async_v3 = gpu.execute
+    (path := tmp_path / "stage.engine").touch()
+    engines.Engine(path, (1,))(torch.zeros(1))
+    assert gpu.mock_calls == [
+        mock.call.own.wait_stream(gpu.caller),
+        mock.call.execute(gpu.own.cuda_stream),
+        mock.call.caller.wait_stream(gpu.own),
+    ]
+
+
 def test_tensorrt_for_rtx_builds_the_three_graphs(monkeypatch):
     library = pytest.importorskip("tensorrt_rtx")
     monkeypatch.setattr(engines, "library", lambda: library)
