@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: gpu-check install demo test examples notebooks lint
+.PHONY: install demo test examples notebooks gpu-wheels gpu-check lint
 
 install: .venv/.installed
 
@@ -28,8 +28,28 @@ notebooks: install
 	$(BIN)/jupyter-nbconvert --execute --ExecutePreprocessor.record_timing=False --to notebook \
 		--output-dir build/notebooks notebooks/*.ipynb
 
+# What a GPU node without a network lacks; see docs/gpu.md.
+gpu-wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir .whl .
+	$(PYTHON) -m pip download --quiet --no-deps --dest .whl --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		docstring-parser flax==0.12.12 gsplat==1.5.3 plyfile shapely typeguard tyro
+	du -sh .whl
+
+build/site/.installed: $(wildcard .whl/*.whl)
+	$(if $^,,$(error There is neither a .venv nor wheels from `make gpu-wheels`))
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $(@D) $^
+	touch $@
+
+ifneq ($(wildcard $(BIN)/python),)
 gpu-check:
-	$(BIN)/python -m render_bridge.gpu_check
+	$(BIN)/python -m benchmarks.gpu_check $(OPTIONS)
+else
+gpu-check: build/site/.installed
+	PYTHONPATH="$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check $(OPTIONS)
+endif
 
 lint: install
 	$(BIN)/ruff check .

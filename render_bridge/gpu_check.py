@@ -1,8 +1,8 @@
-"""`make gpu-check`: compare what runs on a GPU with the CPU, and time it. It needs no network."""
+"""Compare the cameras on a GPU with the CPU, and time them: stages of `make gpu-check`."""
 
 import dataclasses
 import functools
-import sys
+import importlib.util
 import time
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from odyssey_jax.api import evaluate
-from odyssey_jax.errors import InputError
 from odyssey_jax.runner.frames import logged_frames
 from odyssey_jax.runner.host_planner import Batch, HostPlanner
 from odyssey_jax.scene.types import Scene
@@ -21,9 +20,7 @@ from odyssey_jax.sources.procedural import procedural_scene
 from odyssey_jax.world.cameras import Cameras
 from render_bridge import dlpack
 from render_bridge.fixer import Fixer
-from render_bridge.fixer import gpu_check as fixer_check
-from render_bridge.fixer.architecture import PUBLISHED
-from render_bridge.fixer.network import random_weights
+from render_bridge.fixer.gpu_check import weights
 from render_bridge.footage import seconds_per_image
 from render_bridge.gaussians import Gaussians, multiply
 from render_bridge.sensor import SplatSensor
@@ -31,6 +28,7 @@ from render_bridge.stage import Stage
 from render_bridge.synthetic import synthetic_gaussians
 
 CAMERAS = Cameras(names=("CAM_L0", "CAM_F0", "CAM_R0"))
+COMPARED_GAUSSIANS = 1_000_000
 FULL_GAUSSIANS = 15_000_000  # a large published scene
 # Where two Gaussians are equally deep to within rounding, the devices may blend them in different orders.
 MOST_OFF_SHARE = 1e-3  # of the values, by more than 1/255
@@ -69,22 +67,25 @@ class _Counter(HostPlanner):
         return memory, ahead.repeat(len(images), 1, 1)
 
 
-def images_agree(scene: Scene, device: str = "cuda") -> bool:
+def build() -> tuple[bool | None, str]:
+    """Have gsplat compile its kernels, unless it has."""
+    if not importlib.util.find_spec("gsplat"):
+        return None, "gsplat is not installed"
+    return True, f"its kernels are ready for {SplatSensor(device='cuda').device}"
+
+
+def images(device: str = "cuda") -> tuple[bool, str]:
     """The whole sensor on both devices, at 1080p."""
-    images = []
-    for sensor in DenseSensor(1_000_000, device="cpu"), DenseSensor(1_000_000, device=device):
+    scene, drawn = procedural_scene(0), []
+    for sensor in (DenseSensor(COMPARED_GAUSSIANS, device=one) for one in ("cpu", device)):
         frames = list(logged_frames(scene, sensor.open(scene)))[:: scene.rows // 3]
-        images.append(sensor.render(frames, CAMERAS).images.cpu().short())
-    off = (images[0] - images[1]).abs()
+        drawn.append(sensor.render(frames, CAMERAS).images.cpu().short())
+    off = (drawn[0] - drawn[1]).abs()
     share = float((off > 1).sum() / off.numel())
-    return _report(
-        share <= MOST_OFF_SHARE,
-        "images",
-        f"{share:.1e} of values differ by over 1/255, at most by {off.max()}",
-    )
+    return share <= MOST_OFF_SHARE, f"{share:.1e} of values differ by over 1/255, at most by {off.max()}"
 
 
-def handover_works() -> bool:
+def handover() -> tuple[bool, str]:
     """Both sides share an address, and each waits for work that the other has only queued."""
     size, shared, ordered = 4096, True, True
     slow = jax.jit(
@@ -103,48 +104,33 @@ def handover_works() -> bool:
             tensor.data_ptr(),
             back.data_ptr(),
         )
-    return _report(
-        shared and ordered, "DLPack", f"memory is shared: {shared}; streams are in order: {ordered}"
-    )
+    return shared and ordered, f"memory is shared: {shared}; streams are in order: {ordered}"
 
 
-def loop_works(scene: Scene, width: int = 32) -> bool:
+def loop(width: int = 32, device: str = "cuda") -> tuple[bool, str]:
     """A pool of episodes with small cameras, and a torch planner that is given them on the GPU."""
-    planner, copies = _Counter(), [dataclasses.replace(scene, name=str(index)) for index in range(width)]
-    results = evaluate(planner, copies, traffic="nr", width=width, sensor=SplatSensor())
-    tick_ms = 1000 * np.median(np.diff(planner.times))
-    complete = bool((results.runs["status"] == "complete").all())
-    return _report(
-        complete and planner.seen_on_gpu, "loop", f"{tick_ms:.1f} ms a tick of {width} episodes at 192x108"
-    )
+    planner, scene = _Counter(), procedural_scene(0, rows=100)
+    copies = [dataclasses.replace(scene, name=str(index)) for index in range(width)]
+    runs = evaluate(planner, copies, traffic="nr", width=width, sensor=SplatSensor(device=device)).runs
+    if len(failed := runs[runs["status"] != "complete"]):
+        return False, f"{len(failed)} of {width} episodes are not complete: {failed['reason'].iloc[0]}"
+    if not planner.seen_on_gpu:
+        return False, "the planner's images were black, or not on the GPU"
+    return True, f"{1000 * np.median(np.diff(planner.times)):.1f} ms a tick of {width} episodes at 192x108"
 
 
-def print_speed(scene: Scene, fixer: Fixer) -> None:
+def speed(device: str = "cuda") -> tuple[bool, str]:
     """The time from a pose to finished images, with three cameras a tick."""
+    scene, found = procedural_scene(0), []
     for title, sensor in {
-        "schematic": SplatSensor(),
-        f"{FULL_GAUSSIANS:,} Gaussians": DenseSensor(FULL_GAUSSIANS),
-        f"{FULL_GAUSSIANS:,} Gaussians and Fixer {fixer.label}": DenseSensor(FULL_GAUSSIANS, fixer=fixer),
+        "schematic": SplatSensor(device=device),
+        f"of {FULL_GAUSSIANS:,} Gaussians": DenseSensor(FULL_GAUSSIANS, device=device),
+        "with Fixer too": DenseSensor(FULL_GAUSSIANS, fixer=Fixer(weights(), device=device), device=device),
     }.items():
         seconds = seconds_per_image(sensor, list(logged_frames(scene, sensor.open(scene))), CAMERAS)
-        print(f"  {1000 * seconds:.1f} ms a 1080p image: {title}", flush=True)
-
-
-def main() -> int:
-    """Exit code 0 if all agrees, 1 if something does not, and 2 if there is no GPU to check."""
-    try:
-        if SplatSensor().device.type != "cuda" or jax.default_backend() != "gpu":
-            raise InputError("both torch and JAX must see an NVIDIA GPU: pip install 'odyssey-jax[cuda]'")
-    except InputError as error:
-        print(f"gpu-check: {error}", file=sys.stderr)
-        return 2
-    print(
-        f"Cameras on {torch.cuda.get_device_name()}. gsplat compiles itself on first use, for some minutes."
-    )
-    scene = procedural_scene(0)
-    verdicts = [images_agree(scene), handover_works(), loop_works(procedural_scene(0, rows=100))]
-    print_speed(scene, Fixer.installed(device="cuda") or Fixer(random_weights(PUBLISHED), device="cuda"))
-    return 0 if all([*verdicts, fixer_check.check()]) else 1
+        found.append(f"{1000 * seconds:.1f} ms {title}")
+        print(found[-1])  # the log keeps it if the next one fails
+    return True, f"a 1080p image takes {', '.join(found)}"
 
 
 @functools.lru_cache(1)
@@ -158,12 +144,3 @@ def _dense_stage(scene: Scene, count: int) -> Stage:
     opacities, harmonics = torch.rand(count, generator=random), torch.cat([old.harmonics, sheen], dim=1)
     scenery = Gaussians(old.means + offsets, old.quats, old.scales / 5, opacities, harmonics)
     return Stage(dataclasses.replace(gaussians, scenery=scenery, far_m=None), scene)
-
-
-def _report(passed: bool, title: str, finding: str) -> bool:
-    print(f"  {title:<9} {'ok' if passed else 'FAILED'}: {finding}", flush=True)
-    return passed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -34,7 +34,7 @@ def open_backend(name: str, weights: Weights, device: torch.device | str | None)
     openers = {"torch": _torch, "compiled": _compiled, "onnx": _onnx, "tensorrt": _tensorrt}
     if name not in openers:
         raise InputError(f"Fixer has no backend {name!r}; choose from {', '.join(openers)}")
-    has_cuda = torch.cuda.is_available() and (name != "onnx" or _onnx_has_cuda())
+    has_cuda = torch.cuda.is_available() and (name != "onnx" or onnx_has_cuda())
     device = torch.device(device or ("cuda" if has_cuda else "cpu"))
     if device.type != "cuda":
         if name in ("compiled", "tensorrt"):
@@ -85,7 +85,7 @@ class _Replay:
         return self._result
 
 
-def _onnx_has_cuda() -> bool:
+def onnx_has_cuda() -> bool:
     return "CUDAExecutionProvider" in import_extra("onnxruntime", "render").get_available_providers()
 
 

@@ -1,8 +1,7 @@
-"""Compare Fixer's GPU backends with the CPU's float32, and time them. `make gpu-check` calls `check`."""
+"""Compare Fixer's GPU backends with the CPU's float32, and time them: stages of `make gpu-check`."""
 
 import statistics
 import time
-from collections.abc import Sequence
 
 import torch
 from jaxtyping import UInt8
@@ -10,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from odyssey_jax.errors import InputError
+from render_bridge.fixer import engines
 from render_bridge.fixer.architecture import PUBLISHED
-from render_bridge.fixer.backends import BackendName
+from render_bridge.fixer.backends import BackendName, onnx_has_cuda
 from render_bridge.fixer.network import Weights, load_weights, random_weights
 from render_bridge.fixer.refiner import Fixer
 from render_bridge.fixer.store import default_weights
@@ -23,42 +23,35 @@ TIMED_RUNS = 10
 TOLERANCE_LEVELS = 3.0
 
 
-def check(
-    *,
-    backends: Sequence[BackendName] = ("torch", "tensorrt", "onnx", "compiled"),
-    weights: Weights | None = None,
-    device: str = "cuda",
-    image_size: tuple[int, int] = IMAGE_SIZE,
-) -> bool:
-    """Print a line for each backend, and say whether all that ran agree with the CPU, and at least one ran.
+def weights() -> Weights:
+    """The converted weights if there are any, and otherwise random ones of the published size."""
+    return load_weights(default_weights()) if default_weights().exists() else random_weights(PUBLISHED)
 
-    It takes the converted weights if there are any, and otherwise random ones of the published size.
-    """
-    if weights is None:
-        weights = load_weights(default_weights()) if default_weights().exists() else random_weights(PUBLISHED)
-    images = _pictures(image_size)
-    print(
-        f"Fixer, {weights.origin}: {CAMERAS} images of {image_size[1]}x{image_size[0]} on {device}",
-        flush=True,
-    )
-    expected = Fixer(weights, device="cpu")(images[0])
-    images = images.to(device)
-    verdicts, milliseconds = [], {}
-    for backend in backends:
-        start = time.perf_counter()
-        try:
-            fixer = Fixer(weights, backend=backend, device=device)
-        except InputError as error:
-            print(f"  {backend:<9} not run: {error}", flush=True)
-            continue
-        ready_s = time.perf_counter() - start
-        agrees, accuracy = _compare(fixer, images, expected)
-        verdicts.append(agrees)
-        each = milliseconds[backend] = _milliseconds(fixer, images)
-        gain = f" ({milliseconds['torch'] / each:.1f}x torch's speed)" if "torch" in milliseconds else ""
-        speed = f"{each:.1f} ms an image{gain}, ready in {ready_s:.0f} s"
-        print(f"  {backend:<9} {'ok' if agrees else 'FAILED'}: {speed}; {accuracy}", flush=True)
-    return bool(verdicts) and all(verdicts)
+
+def reference(file: str) -> tuple[bool, str]:
+    """Keep the first picture as the CPU refines it."""
+    fixer = Fixer(weights(), device="cpu")
+    torch.save(fixer(_pictures()[0]), file)
+    return True, fixer.label if fixer.refines else "random weights, since `odyssey fixer` has converted none"
+
+
+def compile_ahead() -> tuple[bool, str]:
+    """Leave the kernels of the `compiled` backend in torch's cache."""
+    return True, Fixer(weights(), backend="compiled", device="cuda").label
+
+
+def check(backend: BackendName, reference_file: str, device: str = "cuda") -> tuple[bool | None, str]:
+    """Whether a backend agrees with the CPU, or None if its library is absent; and what was found."""
+    try:
+        if backend == "tensorrt":
+            engines.library()
+        if backend == "onnx" and not onnx_has_cuda() and device != "cpu":
+            return None, "this needs onnxruntime-gpu in place of onnxruntime"
+    except InputError as error:
+        return None, str(error)
+    fixer, images = Fixer(weights(), backend=backend, device=device), _pictures().to(device)
+    agrees, accuracy = _compare(fixer, images, torch.load(reference_file))
+    return agrees, f"{_milliseconds(fixer, images):.1f} ms an image; {accuracy}"
 
 
 def _compare(fixer: Fixer, images: Tensor, expected_first: Tensor) -> tuple[bool, str]:
@@ -70,11 +63,10 @@ def _compare(fixer: Fixer, images: Tensor, expected_first: Tensor) -> tuple[bool
     return repeats and mean <= TOLERANCE_LEVELS, accuracy + ("" if repeats else "; order changes the images")
 
 
-def _pictures(size: tuple[int, int]) -> UInt8[Tensor, "cameras rows columns 3"]:
+def _pictures() -> UInt8[Tensor, "cameras rows columns 3"]:
     coarse = torch.rand(CAMERAS, 3, 27, 48, generator=torch.Generator().manual_seed(0))
-    return (
-        (255 * functional.interpolate(coarse, size, mode="bilinear")).byte().permute(0, 2, 3, 1).contiguous()
-    )
+    fine = functional.interpolate(coarse, IMAGE_SIZE, mode="bilinear")
+    return (255 * fine).byte().permute(0, 2, 3, 1).contiguous()
 
 
 def _milliseconds(fixer: Fixer, images: Tensor) -> float:

@@ -54,22 +54,33 @@ def test_graphs_are_exported_once_for_each_set_of_weights(monkeypatch, capsys):
     assert not {graph.path for graph in others} & {graph.path for graph in exported}
 
 
-def test_the_gpu_check_passes_agreement_and_nothing_else(monkeypatch, capsys):
-    options = {"weights": WEIGHTS, "device": "cpu", "image_size": (27, 48)}
-    assert gpu_check.check(**options)
-    printed = capsys.readouterr().out
-    assert "random weights" in printed and "onnx      ok" in printed and "tensorrt  not run" in printed
-    assert not gpu_check.check(backends=["tensorrt"], **options)
+@pytest.fixture
+def reference(monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu_check, "weights", lambda: WEIGHTS)
+    monkeypatch.setattr(gpu_check, "IMAGE_SIZE", (27, 48))
+    file = tmp_path / "reference.pt"
+    assert "random weights" in gpu_check.reference(file)[1]
+    return file
+
+
+def test_the_gpu_check_passes_agreement_and_nothing_else(reference, monkeypatch):
+    assert gpu_check.check("torch", reference, "cpu")[0] and gpu_check.check("onnx", reference, "cpu")[0]
 
     def faulty(name, weights, device):
-        backend = open_backend("torch", weights, device)
-        return (
-            backend if name == "torch" else dataclasses.replace(backend, run=lambda x: backend.run(x) + 0.1)
-        )
+        backend = open_backend(name, weights, device)
+        return dataclasses.replace(backend, run=lambda x: backend.run(x) + 0.1)
 
     monkeypatch.setattr(refiner, "open_backend", faulty)
-    assert not gpu_check.check(backends=["torch", "onnx"], **options)
-    assert "onnx      FAILED" in capsys.readouterr().out
+    assert gpu_check.check("torch", reference, "cpu")[0] is False
+
+
+def test_the_gpu_check_names_a_library_that_is_absent(reference, monkeypatch):
+    for name in ("tensorrt", "tensorrt_rtx"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(gpu_check, "onnx_has_cuda", lambda: False)
+    for backend, library in ("tensorrt", "tensorrt"), ("onnx", "onnxruntime-gpu"):
+        passed, finding = gpu_check.check(backend, reference)
+        assert passed is None and library in finding
 
 
 @pytest.mark.parametrize(
@@ -155,7 +166,7 @@ def test_tensorrt_for_rtx_builds_the_three_graphs(monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("backend", ["torch", "compiled", "tensorrt"])
-def test_a_gpu_backend_agrees_with_the_cpu(backend):
+def test_a_gpu_backend_agrees_with_the_cpu(backend, reference):
     if backend == "tensorrt":
         pytest.importorskip("tensorrt")
-    assert gpu_check.check(backends=[backend], weights=WEIGHTS, image_size=(27, 48))
+    assert gpu_check.check(backend, reference)[0]
