@@ -13,7 +13,7 @@ from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.rollout import CHUNK_TICKS, Loop, begin
 from odyssey_jax.geometry.boxes import separation
 from odyssey_jax.scene.types import AreaKind
-from odyssey_jax.world.sizes import SIZE_CLASSES
+from odyssey_jax.world.overflow import without_overflow
 from planners.log import LogFollower
 
 OVERLAP_M = 0.1  # boxes that cut this deep into each other overlap
@@ -41,15 +41,17 @@ def advance(world: oj.World, rules: oj.Rules, loop: Loop) -> tuple[Loop, dict]:
 
 def record(scene: oj.Scene, rules: oj.Rules) -> dict[str, np.ndarray]:
     """The fleet on every tick, in the smallest size class that the episode fits."""
-    for size in SIZE_CLASSES[1:]:
+
+    def attempt(size: str) -> dict[str, np.ndarray] | None:
         world, chunks = oj.prepare(scene, rules=rules, size=size), []
         loop = start(world, rules)
         while not loop.state.done:
             loop, chunk = advance(world, rules, jax.device_get(loop))
             chunks.append(chunk)
-        if loop.state.end != oj.End.OVERFLOW:
-            break
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+        fits = loop.state.end != oj.End.OVERFLOW
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks) if fits else None
+
+    return without_overflow("standard", attempt)
 
 
 def count(scene: oj.Scene, seen: dict[str, np.ndarray]) -> Counter:

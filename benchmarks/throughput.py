@@ -19,14 +19,14 @@ import jax
 import numpy as np
 import pandas as pd
 import tyro
+from odyssey_jax.runner.pool import Pool
 
 import odyssey_jax as oj
+from odyssey_jax.engine.pool import default_width
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.prepare import padded, tables_of
 from odyssey_jax.episode.tick import as_traffic
-from odyssey_jax.runner.episodes import default_width
 from odyssey_jax.runner.planner_lookup import resolve_planner
-from odyssey_jax.runner.pool import Pool
 from odyssey_jax.sources.procedural import procedural_scene
 from tests.parity.twins import habits, reference_row
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from odyssey_jax.analysis.smooth import SmoothScore, smooth_score
     from odyssey_jax.api import evaluate, falsify, load_results, load_scenes, sensitivities, sweep
+    from odyssey_jax.engine.host_planner import Batch, HostPlanner
+    from odyssey_jax.engine.sensor import Frame, Images, Sensor
     from odyssey_jax.episode.prepare import prepare
     from odyssey_jax.episode.rollout import rollout
     from odyssey_jax.episode.tick import reset, step
@@ -19,8 +21,6 @@ if TYPE_CHECKING:
     from odyssey_jax.report.display import Episode, Results
     from odyssey_jax.report.gradients import Sensitivities
     from odyssey_jax.rules import Rules
-    from odyssey_jax.runner.host_planner import Batch, HostPlanner
-    from odyssey_jax.runner.sensor import Frame, Images, Sensor
     from odyssey_jax.scene.file import save_scene
     from odyssey_jax.scene.types import Scene
     from odyssey_jax.sim.observation import observe
@@ -45,8 +45,8 @@ _EXPORTS = {
     "report.display": ("Episode", "Results"),
     "report.gradients": ("Sensitivities",),
     "rules": ("Rules",),
-    "runner.host_planner": ("Batch", "HostPlanner"),
-    "runner.sensor": ("Frame", "Images", "Sensor"),
+    "engine.host_planner": ("Batch", "HostPlanner"),
+    "engine.sensor": ("Frame", "Images", "Sensor"),
     "scene.file": ("save_scene",),
     "scene.types": ("Scene",),
     "sim.observation": ("observe",),

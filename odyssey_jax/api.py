@@ -15,6 +15,10 @@ from odyssey_jax.analysis.settings import traceable
 from odyssey_jax.analysis.slopes import Probe
 from odyssey_jax.analysis.smooth import check_options
 from odyssey_jax.analysis.sweeps import run_sweep
+from odyssey_jax.engine.failures import name_of
+from odyssey_jax.engine.host_planner import HostPlanner
+from odyssey_jax.engine.policy import random_key
+from odyssey_jax.engine.sensor import Sensor
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.prepare import tables_of
 from odyssey_jax.episode.tick import as_traffic
@@ -25,11 +29,8 @@ from odyssey_jax.report.gradients import Sensitivities
 from odyssey_jax.rules import Rules, as_rules
 from odyssey_jax.runner.campaign import run_campaign
 from odyssey_jax.runner.episodes import episode_key
-from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.machine import Job
-from odyssey_jax.runner.planner_lookup import name_of
 from odyssey_jax.runner.roster import Source, roster
-from odyssey_jax.runner.sensor import Sensor
 from odyssey_jax.runner.store import Store
 from odyssey_jax.scene.file import load_scene, scene_files
 from odyssey_jax.scene.types import DISPLAYS, Scene
@@ -196,7 +197,7 @@ def _probes(
     for entry in entries:
         tables = tables_of(scene := entry.load(), rules)
         for react, model in modes.items():
-            key = episode_key(operator.index(seed), entry.name, react)
+            key = random_key(episode_key(operator.index(seed), entry.name, react))
             yield scene, react, Probe(planner, tables, rules, model, key, **options)
 
 

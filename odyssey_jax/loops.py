@@ -12,19 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from odyssey_jax.xla import any_in_batch, first_true
+
 T = TypeVar("T")
-
-# `compiler_options` for `jax.jit`. The second pass must go too, because it cannot compile a barrier.
-KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
-
-
-def stored(values: T) -> T:
-    """The same values, computed once.
-
-    XLA's CPU backend inlines whatever feeds a gather or a concatenation, and computes it again for each
-    element. This stops that, in programs compiled with `KEEP_BARRIERS`.
-    """
-    return lax.optimization_barrier(values)
 
 
 def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
@@ -35,16 +25,6 @@ def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
 def take(table: T, index: Any) -> T:
     """Index the first axis of every array in a pytree."""
     return jax.tree.map(lambda column: column[index], table)
-
-
-def first_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
-    """The lowest true index, or `n`. An integer minimum vectorises on a CPU, and `argmax` does not."""
-    return jnp.min(jnp.where(mask, jnp.arange(mask.size), mask.size))
-
-
-def last_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
-    """The highest true index, or -1."""
-    return jnp.max(jnp.where(mask, jnp.arange(mask.size), -1))
 
 
 def for_each(mask: Bool[Array, " n"], visit: Callable[[Int[Array, ""], T], T], initial: T) -> T:
@@ -66,30 +46,6 @@ def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> 
         lambda: select(needed, lax.stop_gradient(compute()), otherwise),
         lambda: otherwise,
     )
-
-
-@jax.custom_batching.custom_vmap
-def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """The flag itself, or under `vmap` whether any episode has it, so that `lax.cond` stays a branch."""
-    return flag
-
-
-@any_in_batch.def_vmap
-def _reduce_over_batch(_size: int, _batched: Any, flags: Bool[Array, " batch"]) -> tuple[Array, bool]:
-    return any_in_batch(jnp.any(flags)), False
-
-
-def one_by_one(search: Callable[..., T]) -> Callable[..., T]:
-    """On a CPU, run `search` for one episode of a batch after another, so that each loops only as it needs.
-
-    Arguments are copied for each episode, so they must be small, and `search` must close over no array.
-    """
-
-    def run(*arguments: Any) -> T:
-        in_turn = jax.custom_batching.sequential_vmap(search) if jax.default_backend() == "cpu" else search
-        return in_turn(*lax.stop_gradient(arguments))
-
-    return run
 
 
 def in_blocks(compute: Callable[[Any], T], inputs: Any, count: Int[Array, ""], *, size: int) -> T:

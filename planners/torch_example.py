@@ -2,8 +2,8 @@
 
 import os
 
+from odyssey_jax.engine.host_planner import Batch, HostPlanner
 from odyssey_jax.errors import import_extra
-from odyssey_jax.runner.host_planner import Batch, HostPlanner
 
 import_extra("torch", "torch")
 

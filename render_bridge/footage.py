@@ -12,12 +12,12 @@ from PIL import Image
 from rich.console import Console
 from rich.progress import track
 
+from odyssey_jax.engine.sensor import Frame
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.errors import InputError
 from odyssey_jax.report.video import write_mp4
 from odyssey_jax.rules import DT, PRESETS, as_rules
 from odyssey_jax.runner.frames import logged_frames, recorded_frames
-from odyssey_jax.runner.sensor import Frame
 from odyssey_jax.runner.store import Store
 from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.types import Scene

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from odyssey_jax.api import evaluate
+from odyssey_jax.engine.host_planner import Batch, HostPlanner
 from odyssey_jax.runner.frames import logged_frames
-from odyssey_jax.runner.host_planner import Batch, HostPlanner
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sources.procedural import procedural_scene
 from odyssey_jax.world.cameras import Cameras

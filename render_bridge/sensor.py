@@ -16,8 +16,8 @@ from jaxtyping import UInt8
 from PIL import Image
 from torch import Tensor
 
+from odyssey_jax.engine.sensor import Frame, Images
 from odyssey_jax.errors import InputError, import_extra
-from odyssey_jax.runner.sensor import Frame, Images
 from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.cameras import Cameras

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from odyssey_jax.engine.sensor import Frame
 from odyssey_jax.geometry import polyline
-from odyssey_jax.runner.sensor import Frame
 from odyssey_jax.scene.types import Light, Scene
 from odyssey_jax.sources.odyssey.signal_heads import source_signals
 

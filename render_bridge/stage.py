@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
+from odyssey_jax.engine.sensor import Frame
 from odyssey_jax.episode.tables.frame import origin, rear_axle
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry import polyline
-from odyssey_jax.runner.sensor import Frame
 from odyssey_jax.scene.types import ActorKind, Scene, Track
 from odyssey_jax.world.cameras import CAMERA_NAMES, Cameras
 from render_bridge import ground, sky

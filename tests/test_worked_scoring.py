@@ -7,7 +7,8 @@ import pytest
 import shapely
 from pytest import approx
 
-from odyssey_jax.runner.records import Failure, Record, failed
+from odyssey_jax.engine.failures import Failure
+from odyssey_jax.runner.records import Record, failed
 from odyssey_jax.runner.results import Results
 from odyssey_jax.scene.types import ActorKind, Area, AreaKind, Light, SDEdge, Signal
 from tests import reference

@@ -15,7 +15,7 @@ from odyssey_jax.geometry.boxes import Boxes, rounded_separation
 from odyssey_jax.geometry.frames import into_axes, norm
 from odyssey_jax.geometry.grid import SIGHT_M
 from odyssey_jax.geometry.segments import FAR, nearest
-from odyssey_jax.loops import first_true, for_each, in_blocks, last_true, select, take
+from odyssey_jax.loops import for_each, in_blocks, select, take
 from odyssey_jax.metrics import red_lights
 from odyssey_jax.metrics.collisions import CLEAR_M
 from odyssey_jax.metrics.lane_choice import Crossings
@@ -25,6 +25,7 @@ from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.sim import sections
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import DRIVABLE, LAWFUL, World
+from odyssey_jax.xla import first_true, last_true
 
 STANDING_M = 2.0  # the least margin to any actor of an ego that stands, and so cannot be at fault
 _TICKS_AT_ONCE = 32

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
+from odyssey_jax.engine.host_planner import HostPlanner
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules
-from odyssey_jax.runner.host_planner import HostPlanner
 from odyssey_jax.runner.planner_lookup import resolve_planner
 from odyssey_jax.world.interfaces import Planner
 

@@ -9,17 +9,17 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from odyssey_jax.analysis.smooth import FACTORS, SmoothScore, smooth_drive
+from odyssey_jax.engine.failures import blaming
 from odyssey_jax.episode.prepare import padded
 from odyssey_jax.episode.rollout import begin, trace_ticks
 from odyssey_jax.episode.tick import check_plan
-from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.frames import into_axes
 from odyssey_jax.rules import Rules
-from odyssey_jax.runner.planner_lookup import blaming
 from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic
-from odyssey_jax.world.sizes import SIZE_CLASSES
+from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision
 
 OUTPUTS = "surrogate", *FACTORS
 START = "ahead_m", "left_m", "heading_rad", "speed_mps"
@@ -74,7 +74,10 @@ class Probe:
 
     def slopes(self, output: str | None = None, *, margins: Any = (), time_shift_s: Any = ()) -> Slopes:
         """The gradient of one of `OUTPUTS`, plus the tracks' margins with these weights."""
-        while True:
+
+        def attempt(size: str) -> Slopes | None:
+            if size != self._world.size:
+                self._world = jax.device_put(padded(self._tables, size))
             world = self._world
             weights, shifts = (_filled(one, world.capacity("tracks")) for one in (margins, time_shift_s))
             unchanged: Any = np.zeros(len(START), np.float32), np.zeros((trace_ticks(world), 2), np.float32)
@@ -82,13 +85,9 @@ class Probe:
             chosen = Weights(_filled([name == output for name in OUTPUTS], len(OUTPUTS)), weights)
             with blaming(self._planner):
                 gradient, (found, steps, end) = jax.device_get(self._run(knobs, chosen, world))
-            if end != End.OVERFLOW:
-                return Slopes(found, int(steps), End(int(end)), gradient)
-            if world.size == SIZE_CLASSES[-1]:
-                raise InputError("an episode has more actors or contacts than the largest size class holds")
-            self._world = jax.device_put(
-                padded(self._tables, SIZE_CLASSES[SIZE_CLASSES.index(world.size) + 1])
-            )
+            return None if end == End.OVERFLOW else Slopes(found, int(steps), End(int(end)), gradient)
+
+        return without_overflow(self._world.size, attempt)
 
 
 class _Nudged(Planner):
@@ -127,6 +126,7 @@ def _outputs(
     return found, trace.steps, trace.end
 
 
+@single_precision
 @functools.partial(jax.jit, static_argnames="truncation")
 @functools.partial(jax.grad, has_aux=True, allow_int=True)
 def _slopes(knobs: Knobs, weights: Weights, world: World, **options: Any) -> tuple[Array, tuple]:

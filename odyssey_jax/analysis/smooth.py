@@ -21,6 +21,7 @@ from odyssey_jax.rules import Rules
 from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic, as_planner
 from odyssey_jax.world.state import End, Trace
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision
 
 FACTORS = "RC", "P_SD", "P_col", "P_off", "P_TL", "P_PLC"
 # The width of each step at temperature 1: a fraction of the margin that ordinary driving keeps.
@@ -75,6 +76,7 @@ def check_options(temperature: Values | float, truncation: int | None) -> None:
         raise InputError(f"truncation is a whole number of ticks from 1 up, or None, not {truncation!r}")
 
 
+@single_precision
 def smooth_drive(
     planner: Planner,
     world: World,

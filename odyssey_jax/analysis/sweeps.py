@@ -4,34 +4,39 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from odyssey_jax.analysis.settings import leaf_name, settings, traceable, with_values
+from odyssey_jax.engine.bank import SceneTables
+from odyssey_jax.engine.failures import Failure
+from odyssey_jax.engine.policy import JaxPolicy
+from odyssey_jax.engine.pool import Driven, Job, default_width, drive
+from odyssey_jax.engine.simulator import is_reactive
 from odyssey_jax.episode.cache import keep_compilations
-from odyssey_jax.episode.prepare import padded, tables_of
-from odyssey_jax.episode.rollout import rollout
+from odyssey_jax.episode.prepare import padded
 from odyssey_jax.errors import InputError
-from odyssey_jax.loops import take
-from odyssey_jax.metrics.score import score
+from odyssey_jax.metrics.score import score_with, scored_tables
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.episodes import episode_key
+from odyssey_jax.runner.loading import Loader
 from odyssey_jax.runner.manifest import some
-from odyssey_jax.runner.planner_lookup import blaming
 from odyssey_jax.runner.records import DECIMALS, METRICS
 from odyssey_jax.runner.roster import Entry
 from odyssey_jax.world.interfaces import Planner, Traffic
-from odyssey_jax.world.sizes import SIZE_CLASSES
+from odyssey_jax.world.overflow import TOO_LARGE
 from odyssey_jax.world.state import End, Trace
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision
 
 MAX_POINTS = 100_000
 _SCORING = ("penalty.", "comfort.", "matcher.")  # no drive depends on these
-_DRIVES, _SCORINGS = 8, 64  # that run together
+_SCORINGS = 64  # that run together
 
 
 class Grid(NamedTuple):
@@ -52,6 +57,11 @@ class Grid(NamedTuple):
             yield np.pad(part, [(0, width - len(part)), (0, 0)], "edge"), len(part)
 
 
+@dataclass(eq=False, kw_only=True)
+class _Job(Job):
+    order: tuple[int, ...]  # of its rows in the table
+
+
 def run_sweep(
     planners: Mapping[str, Any],
     grid: Mapping[str, Sequence[float]],
@@ -61,25 +71,40 @@ def run_sweep(
     seed: int,
 ) -> pd.DataFrame:
     """A row for each planner, scene, traffic mode and point of the grid."""
-    keep_compilations()
     values = {name: _numbers(name, given) for name, given in grid.items()}
     if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
         raise InputError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
-    drivers = {label: _sweepable(label, planner, rules, list(values)) for label, planner in planners.items()}
+    for label, planner in planners.items():
+        _sweepable(label, planner, rules, list(values))
     driving, scoring = (
         Grid.of({name: axis for name, axis in values.items() if name.startswith(_SCORING) == wanted})
         for wanted in (False, True)
     )
-    rows = []
-    for entry in entries:
-        tables = tables_of(entry.load(), rules)
-        for (label, planner), (react, model) in itertools.product(drivers.items(), traffic.items()):
-            about = {"planner": label, "scene": entry.name, "react": react}
-            with blaming(planner):
-                drives = _drives(planner, tables, rules, model, episode_key(seed, entry.name, react), driving)
-                for point, world, trace in drives:
-                    rows += [about | row for row in _scores(world, trace, rules, point, scoring)]
-    return pd.DataFrame(rows, columns=["planner", *values, "scene", "react", "end", *METRICS])
+    scenes, rows = _scenes(entries, traffic, rules), {}
+    for number, (label, given) in enumerate(planners.items()):
+        planner = traceable(given, label)  # now, so that the modules beside its file are its own
+        policy = JaxPolicy(planner, vary=functools.partial(_varied, rules, driving.names))
+        jobs = (
+            _Job(
+                name=entry.name,
+                key=episode_key(seed, entry.name, react),
+                swept=point,
+                tables=scenes[entry.name, react],
+                react=react,
+                rules=with_values(None, rules, dict(zip(driving.names, point, strict=True)))[1],
+                order=(place, number, mode, index),
+            )
+            for (place, entry), (mode, react) in itertools.product(enumerate(entries), enumerate(traffic))
+            for index, point in enumerate(driving.points.tolist())
+        )
+        for job, outcome in drive(policy, jobs, traffic, default_width(planner)):
+            about: dict[str, Any] = {"planner": label, "scene": job.name, "react": job.react}
+            about |= dict(zip(driving.names, job.swept, strict=True))
+            rows[job.order] = [about | row for row in _scores(job, outcome, scoring)]
+    return pd.DataFrame(
+        [row for order in sorted(rows) for row in rows[order]],
+        columns=["planner", *values, "scene", "react", "end", *METRICS],
+    )
 
 
 def _numbers(name: str, given: Any) -> list[float]:
@@ -105,62 +130,59 @@ def _sweepable(label: str, planner: Any, rules: Rules, names: Sequence[str]) -> 
     return found
 
 
-def _drives(
-    planner: Planner, tables: World, rules: Rules, traffic: Traffic, key: PRNGKeyArray, grid: Grid
-) -> Iterator[tuple[dict[str, float], World, Trace]]:
-    for points, count in grid.batches(_DRIVES):
-        for size in SIZE_CLASSES[SIZE_CLASSES.index(tables.size) :]:
-            world = jax.device_put(padded(tables, size))
-            traces = jax.device_get(_drive(planner, world, rules, traffic, key, grid.names, points))
-            if not np.any(traces.end == End.OVERFLOW):
-                break
-        for index in range(count):
-            yield dict(zip(grid.names, points[index].tolist(), strict=True)), world, take(traces, index)
+def _scenes(
+    entries: Sequence[Entry], traffic: Mapping[str, Traffic], rules: Rules
+) -> dict[tuple[str, str], SceneTables]:
+    loader, scenes = Loader(rules), {}
+    for entry, (react, model) in itertools.product(entries, traffic.items()):
+        if isinstance(ready := loader.prepared(entry, reactive=is_reactive(model)), Failure):
+            raise InputError(ready.reason)
+        scenes[entry.name, react] = ready.tables
+    return scenes
 
 
-def _scores(
-    world: World, trace: Trace, rules: Rules, driven: Mapping[str, float], grid: Grid
-) -> Iterator[dict[str, Any]]:
-    end, trace = End(int(trace.end)), trace.replace(plans=None)  # so that all planners share a program
-    shown = {End.MODEL_FAIL: ["RouteDS"], End.OVERFLOW: []}.get(end, list(METRICS))
-    rules = with_values(None, rules, driven)[1]
+def _varied(rules: Rules, names: tuple[str, ...], planner: Planner, point: Float[Array, " names"]) -> Planner:
+    return with_values(planner, rules, dict(zip(names, point, strict=True)))[0]
+
+
+def _scores(job: Job, outcome: Driven | Failure, grid: Grid) -> Iterator[dict[str, Any]]:
+    if isinstance(outcome, Failure):
+        if outcome.reason != TOO_LARGE:
+            raise InputError(outcome.reason)
+        yield from (dict(zip(grid.names, point, strict=True), end="overflow") for point in grid.points)
+        return
+    end = End(int(outcome.trace.end))
+    shown = ["RouteDS"] if end == End.MODEL_FAIL else METRICS
     for points, count in grid.batches(_SCORINGS):
-        found = jax.device_get(_score(world, trace, rules, grid.names, points))
+        if grid.names:
+            keep_compilations()
+            world = padded(scored_tables(job.tables.load()), outcome.size)
+            found = jax.device_get(
+                _score(world, outcome.trace, outcome.score.Eff, job.rules, grid.names, points)
+            )
+        else:
+            found = {name: getattr(outcome.score, name)[None] for name in METRICS}
         for index in range(count):
             metrics = {name: round(found[name][index].item(), DECIMALS) for name in shown}
-            yield {
-                **driven,
-                **dict(zip(grid.names, points[index], strict=True)),
-                "end": end.name.lower(),
-                **metrics,
-            }
+            yield {**dict(zip(grid.names, points[index], strict=True)), "end": end.name.lower(), **metrics}
 
 
-@functools.partial(jax.jit, static_argnames="names")
-def _drive(
-    planner: Planner,
-    world: World,
-    rules: Rules,
-    traffic: Traffic,
-    key: PRNGKeyArray,
-    names: tuple[str, ...],
-    points: Float[Array, "points names"],
-) -> Trace:
-    def one(point: Float[Array, " names"]) -> Trace:
-        varied, its_rules = with_values(planner, rules, dict(zip(names, point, strict=True)))
-        return rollout(varied, world, its_rules, traffic=traffic, key=key)
-
-    return jax.vmap(one)(points)
-
-
+@single_precision
 @functools.partial(jax.jit, static_argnames="names")
 def _score(
-    world: World, trace: Trace, rules: Rules, names: tuple[str, ...], points: Float[Array, "points names"]
+    world: World,
+    trace: Trace,
+    eff: Float[Array, ""],
+    rules: Rules,
+    names: tuple[str, ...],
+    points: Float[Array, "points names"],
 ) -> dict[str, Array]:
     """`vmap` repeats only what depends on a swept value, so penalty factors cost no map matching."""
 
     def one(point: Float[Array, " names"]) -> dict[str, Array]:
-        found = score(world, trace, with_values(None, rules, dict(zip(names, point, strict=True)))[1])
+        found = score_with(
+            eff, world, trace, with_values(None, rules, dict(zip(names, point, strict=True)))[1]
+        )
         return {name: getattr(found, name) for name in METRICS}
 
     return jax.vmap(one)(points)

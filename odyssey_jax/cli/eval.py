@@ -62,8 +62,8 @@ def run(
         _use_gpus(gpus, ray)
 
     from odyssey_jax.api import BUNDLED, evaluate
+    from odyssey_jax.engine.sensor import default_sensor
     from odyssey_jax.runner.roster import roster
-    from odyssey_jax.runner.sensor import default_sensor
 
     rendering = {
         name: value for name, value in {"gaussians": gaussians, "fixer": fixer, "jpeg": jpeg}.items() if value

@@ -11,9 +11,9 @@ import tyro
 from odyssey_jax.errors import InputError
 
 if TYPE_CHECKING:
+    from odyssey_jax.engine.failures import Failure
     from odyssey_jax.pseudo.run import Outcome
     from odyssey_jax.pseudo.views import Photographed, Rendered
-    from odyssey_jax.runner.records import Failure
 
 _FAILURES_SHOWN = 10
 _SHORT = {
@@ -69,12 +69,12 @@ def run(
     from rich.progress import track
 
     from odyssey_jax.api import BUNDLED
+    from odyssey_jax.engine.host_planner import HostPlanner
     from odyssey_jax.episode.cache import keep_compilations
     from odyssey_jax.pseudo import run as running
     from odyssey_jax.pseudo.asking import Asker
     from odyssey_jax.pseudo.schedule import schedule
     from odyssey_jax.runner.configuration import versions
-    from odyssey_jax.runner.host_planner import HostPlanner
     from odyssey_jax.runner.planner_lookup import resolve_planner
     from odyssey_jax.runner.roster import roster
     from odyssey_jax.sources.openscene.split import read_split
@@ -118,8 +118,8 @@ def run(
 def _image_source(
     planner: Any, folders: tuple[Path, ...], options: dict[str, Any]
 ) -> "Rendered | Photographed | None":
+    from odyssey_jax.engine.sensor import default_sensor
     from odyssey_jax.pseudo.views import Photographed, Rendered
-    from odyssey_jax.runner.sensor import default_sensor
 
     rendering = {name: value for name, value in options.items() if value}
     if "cameras" not in planner.inputs:

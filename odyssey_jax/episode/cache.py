@@ -1,21 +1,26 @@
-"""What is kept on disk between runs: prepared tables and programs. Deleting it loses nothing."""
+"""What is kept between runs: prepared tables and programs. Deleting it loses nothing.
+
+A key must name the code that makes its entry, with `code_hash`.
+"""
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import io
 import json
 import os
+import threading
+import time
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
+from odyssey_jax import xla
 from odyssey_jax.files import replacing
 from odyssey_jax.world.sizes import narrow
 
@@ -23,6 +28,8 @@ T = TypeVar("T")
 
 MAX_TABLE_BYTES = 4 * 2**30  # of a shelf; beyond this, the files used longest ago are deleted
 _PRUNE_EVERY = 16  # files, on average, since it takes a look at each of the others
+MAX_MEMORY_BYTES = 192 * 2**20  # of the tables that a process holds for its next run
+_CLOCK_S = 2.0  # the times of files may be this coarse
 _LAYOUT = "layout.json"
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
@@ -33,51 +40,113 @@ def folder() -> Path:
     return Path(os.environ.get("ODYSSEY_CACHE_DIR") or default)
 
 
+class Recent(Generic[T]):
+    """The values that were used last, up to a total weight. Threads may share it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, threading.Lock()
+        self._held: dict[Hashable, tuple[T, int]] = {}  # the one used longest ago comes first
+
+    def get(self, key: Hashable) -> T | None:
+        """The value of a key, if it is still held."""
+        with self._lock:
+            if key not in self._held:
+                return None
+            self._held[key] = self._held.pop(key)
+            return self._held[key][0]
+
+    def put(self, key: Hashable, value: T, weight: int = 1) -> T:
+        """Hold a value, and give it back. The newest stays, whatever it weighs."""
+        with self._lock:
+            self._held.pop(key, None)
+            total = weight + sum(held for _, held in self._held.values())
+            while self._held and total > self._limit:
+                total -= self._held.pop(next(iter(self._held)))[1]
+            self._held[key] = value, weight
+        return value
+
+    def clear(self) -> None:
+        """Let go of all."""
+        with self._lock:
+            self._held.clear()
+
+
+RECENT_TABLES: Recent[Any] = Recent(MAX_MEMORY_BYTES)
+
+
 def keep_compilations() -> None:
-    """Turn on JAX's own compilation cache, unless the user has."""
+    """Turn on JAX's own compilation cache, unless the user has. The engine keeps its programs itself."""
+    programs = folder() / "programs"
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(folder() / "programs"))
+        jax.config.update("jax_compilation_cache_dir", str(programs))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    with contextlib.suppress(OSError):
+        _delete_torn(programs)
 
 
 def cached_tables(kind: type[T], shelf: str, key: str, build: Callable[[], T]) -> T:
-    """The tables stored under `key` by this very code, or else `build()`. A failing cache is only slower."""
+    """The tables stored under `key`, or else `build()`, read-only. A failing cache is only slower."""
     if (tables := stored_tables(kind, shelf, key)) is None:
-        tables = jax.tree.map(narrow, build())
+        tables = _remembered(_path(shelf, key), jax.tree.map(narrow, build()))
         with contextlib.suppress(OSError):
             _keep(_path(shelf, key), _zipped(dict(_arrays(tables, ""))))
     return tables
 
 
-def stored_tables(kind: type[T], shelf: str, key: str, *, without: Collection[str] = ()) -> T | None:
-    """What `cached_tables` has kept, in read-only arrays. The fields `without` are None, and are not read."""
-    with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(path := _path(shelf, key)) as archive:
+def stored_tables(kind: type[T], shelf: str, key: str) -> T | None:
+    """What `cached_tables` has kept."""
+    if (tables := RECENT_TABLES.get(path := _path(shelf, key))) is not None:
+        return tables
+    with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
         layout = json.loads(archive.read(_LAYOUT))
 
-        def read(name: str) -> np.ndarray:
-            dtype, shape = layout[name]
-            return np.frombuffer(archive.read(name), dtype).reshape(shape)
+        def read(name: str) -> np.ndarray | None:
+            return (
+                np.frombuffer(archive.read(name), layout[name][0]).reshape(layout[name][1])
+                if name in layout
+                else None
+            )
 
         os.utime(path)
-        return _table(kind, read, "", without)
+        return _remembered(path, _table(kind, read, ""))
     return None
 
 
 def keep_bytes(shelf: str, key: str, content: bytes) -> None:
-    """Store something small, with a checksum."""
+    """Store something with a checksum."""
     with contextlib.suppress(OSError):
-        _keep(_path(shelf, key), zlib.compress(content))
+        _keep(_path(shelf, key), zlib.compress(content, level=1))
 
 
 def stored_bytes(shelf: str, key: str) -> bytes | None:
-    """What this very code gave to `keep_bytes`, if it is still whole."""
+    """What was given to `keep_bytes`, if it is still whole."""
     with contextlib.suppress(*_DAMAGE):
-        return zlib.decompress(_path(shelf, key).read_bytes())
+        content = zlib.decompress((path := _path(shelf, key)).read_bytes())
+        os.utime(path)
+        return content
     return None
 
 
 def _path(shelf: str, key: str) -> Path:
-    return folder() / shelf / hashlib.sha256((key + _source_hash()).encode()).hexdigest()[:32]
+    return folder() / shelf / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _remembered(path: Path, tables: T) -> T:
+    arrays = jax.tree.leaves(tables)
+    for array in arrays:
+        array.flags.writeable = False
+    return RECENT_TABLES.put(path, tables, sum(array.nbytes for array in arrays))
+
+
+def _delete_torn(programs: Path) -> None:
+    """JAX writes an entry in place, so a full disk tears it, and never writes it again."""
+    mark, started = programs / "checked", time.time() - _CLOCK_S
+    checked = mark.stat().st_mtime if mark.exists() else 0
+    for entry in programs.glob("*-cache"):
+        if entry.stat().st_mtime >= checked and not xla.is_whole_cache_entry(entry.read_bytes()):
+            entry.unlink()
+    mark.touch()
+    os.utime(mark, (started, started))
 
 
 def _keep(path: Path, content: bytes) -> None:
@@ -106,16 +175,15 @@ def _arrays(table: Any, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
             yield prefix + name, value
 
 
-def _table(kind: Any, read: Callable[[str], np.ndarray], prefix: str, without: Collection[str] = ()) -> Any:
+def _table(kind: Any, read: Callable[[str], np.ndarray | None], prefix: str) -> Any:
+    """A table that was None has no arrays, and is None again."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
-        if field.name in without:
-            values[field.name] = None
-        elif dataclasses.is_dataclass(field.type):
+        if dataclasses.is_dataclass(field.type):
             values[field.name] = _table(field.type, read, f"{prefix}{field.name}.")
         elif field.default is dataclasses.MISSING:
             values[field.name] = read(prefix + field.name)
-    return kind(**values)
+    return kind(**values) if any(value is not None for value in values.values()) else None
 
 
 def _prune(shelf: Path) -> None:
@@ -123,9 +191,3 @@ def _prune(shelf: Path) -> None:
     for file, total in zip(files, np.cumsum([file.stat().st_size for file in files]), strict=True):
         if total > MAX_TABLE_BYTES:
             Path(file.path).unlink()
-
-
-@functools.cache
-def _source_hash() -> str:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,20 +1,23 @@
 """The one crossing from the host to the device."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+import functools
+from collections.abc import Iterable
 
 import jax
 import numpy as np
 
 from odyssey_jax.episode.cache import cached_tables, stored_tables
-from odyssey_jax.episode.tables.build import build_world
+from odyssey_jax.episode.legend import Legend
+from odyssey_jax.episode.tables.build import Groundwork, build_reactive, build_world
 from odyssey_jax.errors import InputError
+from odyssey_jax.fingerprint import code_hash
 from odyssey_jax.rules import Rules, as_rules
 from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.scene.validation import validate
 from odyssey_jax.world.sizes import SIZE_CLASSES, axis_lengths, capacity, pad
-from odyssey_jax.world.tables import World
+from odyssey_jax.world.tables import Reactive, World
 
 
 def prepare(
@@ -38,11 +41,23 @@ def prepare(
     )
 
 
-def tables_of(scene: Scene, rules: Rules) -> World:
+def tables_of(scene: Scene, rules: Rules, *, reactive: bool = True) -> World:
     """A scene's World on the host, not yet padded, with the smallest size class that holds it."""
-    world = cached_tables(World, "worlds", tables_key(scene, rules), lambda: build_world(scene, rules))
-    standing = int(np.diff(world.reactive.obstacles.start[0]).max())  # those on the log's own clock
-    needs = [*axis_lengths(world), ("slots", int(world.slots_wanted)), ("obstacles", standing)]
+    return built_tables(scene, rules, tables_key(scene, rules, tables_code()), reactive=reactive)
+
+
+def built_tables(scene: Scene, rules: Rules, key: str, *, reactive: bool) -> World:
+    """`tables_of`, given the scene's `tables_key`. Those of reactive traffic take half the time to build."""
+    plan = functools.cache(lambda: Groundwork.of(scene, rules))
+    world = cached_tables(World, "worlds", key, lambda: build_world(scene, rules, plan()))
+    needs = [("slots", int(world.slots_wanted))]
+    if reactive:
+        fleet = cached_tables(
+            Reactive, "worlds", _reactive_key(key), lambda: build_reactive(scene, rules, plan())
+        )
+        world = world.replace(reactive=fleet)
+        needs.append(("obstacles", int(np.diff(fleet.obstacles.start[0]).max())))  # on the log's own clock
+    needs = [*axis_lengths(world), *needs]
     for size in SIZE_CLASSES:
         if not (excess := [(axis, length) for axis, length in needs if length > capacity(size, axis)]):
             return world.replace(size=size, prepared_with=rules.prepared)
@@ -52,21 +67,33 @@ def tables_of(scene: Scene, rules: Rules) -> World:
     )
 
 
-def tables_key(scene: Scene, rules: Rules) -> str:
+def stored_world(key: str, size: str, rules: Rules, *, reactive: bool) -> World | None:
+    """What `built_tables` once gave in this size class, if the cache still has it."""
+    world = stored_tables(World, "worlds", key)
+    fleet = stored_tables(Reactive, "worlds", _reactive_key(key)) if reactive else None
+    if world is None or (reactive and fleet is None):
+        return None
+    return world.replace(reactive=fleet, size=size, prepared_with=rules.prepared)
+
+
+def tables_code() -> str:
+    """The hash of the code that makes tables and their `Legend`."""
+    return code_hash(__name__, Legend.__module__)
+
+
+def tables_key(scene: Scene, rules: Rules, code: str) -> str:
     """The name of a valid scene's tables in the cache."""
     if not isinstance(scene, Scene):
         raise InputError(f"expected a Scene, as load_scenes gives, not {type(scene).__name__}")
     validate(scene)
     content = scene_hash(dataclasses.replace(scene, name="", tags=()))  # neither shapes the tables
-    return f"{content} {rules.prepared}"
-
-
-def tables_by_key(key: str, size: str, rules: Rules, without: Collection[str]) -> World | None:
-    """What `tables_of` once gave in this size class, if the cache still has it, without some fields."""
-    world = stored_tables(World, "worlds", key, without=without)
-    return world and world.replace(size=size, prepared_with=rules.prepared)
+    return f"{content} {rules.prepared} {code}"
 
 
 def padded(tables: World, size: str) -> World:
     """The result of `tables_of`, filled up to a size class."""
     return pad(tables, size).replace(size=size)
+
+
+def _reactive_key(key: str) -> str:
+    return f"{key} reactive"

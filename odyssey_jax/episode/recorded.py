@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Float, Int, Int8
 from odyssey_jax.episode.prepare import padded, tables_of
 from odyssey_jax.episode.rollout import trace_ticks
 from odyssey_jax.episode.tables.frame import origin
-from odyssey_jax.errors import InputError
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.table import Column
@@ -22,9 +21,11 @@ from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
-from odyssey_jax.world.sizes import SIZE_CLASSES, capacity, narrow
+from odyssey_jax.world.overflow import without_overflow
+from odyssey_jax.world.sizes import capacity, narrow
 from odyssey_jax.world.state import End, Frames, Tally, Trace
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,14 +53,16 @@ def score_recording(scene: Scene, recording: Recording, rules: Rules) -> tuple[T
         "tracks": recording.actor_id.max(initial=0) + 1,
         "samples": polyline.arc_lengths(recording.pose[:, :2])[-1] / matcher.SAMPLE_M + 2,
     }
-    for size in SIZE_CLASSES[SIZE_CLASSES.index(tables.size) :]:
-        if all(length <= capacity(size, axis) for axis, length in needs.items()):
-            world = padded(tables, size)
-            steps, end = np.int32(WARMUP_TICKS + frames - 1), np.int32(recording.end)
-            trace, result = _replay(world, *_on_device(scene, world, recording), steps, end, rules)
-            if trace.tally.contact_count <= capacity(size, "contacts"):
-                return trace, result
-    raise InputError(f"the recording of {scene.name!r} is too long, or has too many actors or contacts")
+
+    def attempt(size: str) -> tuple[Trace, Score] | None:
+        if any(length > capacity(size, axis) for axis, length in needs.items()):
+            return None
+        world = padded(tables, size)
+        steps, end = np.int32(WARMUP_TICKS + frames - 1), np.int32(recording.end)
+        trace, result = _replay(world, *_on_device(scene, world, recording), steps, end, rules)
+        return (trace, result) if trace.tally.contact_count <= capacity(size, "contacts") else None
+
+    return without_overflow(tables.size, attempt, f"the recording of {scene.name!r}")
 
 
 def _on_device(scene: Scene, world: World, recording: Recording) -> tuple[np.ndarray, Actors, np.ndarray]:
@@ -81,6 +84,7 @@ def _on_device(scene: Scene, world: World, recording: Recording) -> tuple[np.nda
     return narrow(ego)[frame], actors, filled(recording.lights.astype(np.int8), "signals")
 
 
+@single_precision
 @jax.jit
 def _replay(
     world: World,

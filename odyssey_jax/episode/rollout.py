@@ -10,13 +10,13 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from odyssey_jax.episode.tick import check_plan, reset, step
-from odyssey_jax.loops import any_in_batch
 from odyssey_jax.metrics import tally
 from odyssey_jax.rules import Rules
 from odyssey_jax.sim.observation import observe
 from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic, as_planner
 from odyssey_jax.world.state import Frames, State, Trace
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import any_in_batch
 
 T = TypeVar("T")
 U = TypeVar("U")

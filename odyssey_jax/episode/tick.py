@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from odyssey_jax.errors import InputError
-from odyssey_jax.loops import select, stored
+from odyssey_jax.loops import select
 from odyssey_jax.metrics import matcher, tally
 from odyssey_jax.rules import DT, WARMUP_TICKS, Rules
 from odyssey_jax.sim import control, guidance, observation, sections, termination, vehicle
 from odyssey_jax.sim.reactive.traffic import Reactive
 from odyssey_jax.sim.replay import Replay
-from odyssey_jax.world.bodies import Actors, Ego
+from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.interfaces import Moment, Plan, Traffic
 from odyssey_jax.world.state import NEVER, Arrival, End, Guidance, State
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision, stored
 
 TRAFFIC: dict[str, Callable[[], Traffic]] = {"nr": Replay, "r": Reactive}
 ABSURD_MPS = 1000.0  # a plan that drives the ego this fast is as good as infinite
@@ -29,11 +30,11 @@ def reset(
     world: World, rules: Rules, *, traffic: str | Traffic = "nr", inputs: tuple[str, ...] = ("route",)
 ) -> State:
     """The State at tick 0. `inputs` are those that `observe` will give."""
-    return _reset(world, rules, as_traffic(traffic), observation.check_inputs(inputs))
+    return _first_state(world, rules, as_traffic(traffic), observation.check_inputs(inputs))
 
 
-@functools.partial(jax.jit, static_argnames="inputs")
-def _reset(world: World, rules: Rules, model: Traffic, inputs: tuple[str, ...]) -> State:
+def first_state(world: World, rules: Rules, model: Traffic, inputs: tuple[str, ...]) -> State:
+    """`reset`, with checked arguments."""
     world.check(rules)
     ego, tick = vehicle.start(world.log), jnp.int32(0)
     opened = jnp.full(world.capacity("sections"), NEVER, jnp.int32)
@@ -56,6 +57,10 @@ def _reset(world: World, rules: Rules, model: Traffic, inputs: tuple[str, ...]) 
     )
 
 
+_first_state = single_precision(jax.jit(first_state, static_argnames="inputs"))
+
+
+@single_precision
 @functools.partial(jax.jit, static_argnames="plan_dt")
 def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float = 0.5) -> State:
     """The State one tick later. One that has ended stays as it is.
@@ -63,6 +68,15 @@ def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float
     `plan` is future rear-axle poses (x, y, heading) in the ego's frame, `plan_dt` seconds apart. If it
     is not finite, the episode ends as `End.MODEL_FAIL`.
     """
+    after, failed = next_state(world, state, plan, rules, plan_dt)
+    stopped = state.replace(end=jnp.where(state.done, state.end, End.MODEL_FAIL))
+    return select(state.done | failed, stopped, after)
+
+
+def next_state(
+    world: World, state: State, plan: Plan, rules: Rules, plan_dt: float
+) -> tuple[State, Bool[Array, ""]]:
+    """A running episode one tick later, and whether the plan has failed, and so left the ego where it was."""
     world.check(rules)
     plan, tick = check_plan(plan, plan_dt), state.tick + 1
     reads_route = "route" in state.inputs
@@ -91,9 +105,7 @@ def step(world: World, state: State, plan: Plan, rules: Rules, *, plan_dt: float
         arrival=arrival,
         tally=tally.update(state.tally, world, now, moved.actors, rules),
     )
-    after = after.replace(end=jnp.where(_overflows(world, after), End.OVERFLOW, end))
-    stopped = state.replace(end=jnp.where(state.done, state.end, End.MODEL_FAIL))
-    return select(state.done | failed, stopped, after)
+    return after.replace(end=jnp.where(_overflows(world, after), End.OVERFLOW, end)), failed
 
 
 def advance_traffic(world: World, state: State, ego: Ego, rules: Rules) -> tuple[State, Moment]:
@@ -101,8 +113,7 @@ def advance_traffic(world: World, state: State, ego: Ego, rules: Rules) -> tuple
     tick = state.tick + 1
     opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
     now = _moment(world, tick, opened, ego, state.ego)
-    world = world.replace(lane_map=None)  # only planners read it
-    memory, actors = _step_traffic(state.traffic, state.traffic_memory, world, rules, now)
+    memory, actors = state.traffic.step(state.traffic_memory, world, rules, now)
     return state.replace(tick=tick, ego=ego, opened=opened, traffic_memory=memory, actors=actors), now
 
 
@@ -136,13 +147,6 @@ def check_plan(plan: Any, plan_dt: float) -> Plan:
             f"a plan must span {low} to {high} s, not {shape[0]} poses that are {plan_dt} s apart"
         )
     return jnp.asarray(plan, jnp.float32)
-
-
-@functools.partial(jax.jit, inline=True)  # traced once for a run and for its report
-def _step_traffic(
-    traffic: Traffic, memory: Any, world: World, rules: Rules, now: Moment
-) -> tuple[Any, Actors]:
-    return traffic.step(memory, world, rules, now)
 
 
 def _moment(

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import ratio
 from odyssey_jax.geometry.table import Column, Table
-from odyssey_jax.loops import stored
+from odyssey_jax.xla import stored
 
 CELL_M = 4.0
 SIGHT_M = CELL_M / 2  # the four cells nearest to a point hold all that is this near

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.frames import Values, norm
-from odyssey_jax.loops import first_true, last_true, stored
+from odyssey_jax.geometry.table import window_of
+from odyssey_jax.xla import index_of_min, stored
 
 FAR = 1e6  # m; a segment filled with this value is padding, and never the nearest
 
@@ -31,6 +32,9 @@ class Segments(NamedTuple):
         dx, dy = xy[0] - self.x, xy[1] - self.y
         along = jnp.clip(dx * self.cos + dy * self.sin, 0, self.length)
         return along, dx - along * self.cos, dy - along * self.sin
+
+
+ARC = Segments._fields.index("arc")  # its row in a `SegmentTable`
 
 
 class Nearest(NamedTuple):
@@ -55,7 +59,7 @@ def window(table: SegmentTable, start: Int[Array, ""], size: int) -> tuple[Int[A
     """`size` segments from `start`, moved back where the table ends, and the index of the first."""
     size = min(size, table.shape[1])
     start = jnp.clip(start, 0, table.shape[1] - size)
-    return start, lax.dynamic_slice_in_dim(table, start, size, axis=1, allow_negative_indices=False)
+    return start, window_of(table, start, size, axis=1)
 
 
 def nearest(
@@ -66,15 +70,9 @@ def nearest(
     latest: bool = False,
 ) -> Nearest:
     """The nearest point among the allowed segments. The earliest wins a tie, or the latest."""
-    _, dx, dy = Segments(*lax.stop_gradient(table)).project(lax.stop_gradient(xy))
+    _, dx, dy = Segments(*lax.stop_gradient(table[:])).project(lax.stop_gradient(xy))
     square = dx * dx + dy * dy
     index = index_of_min(square if allowed is None else jnp.where(allowed, square, jnp.inf), latest=latest)
     winner = Segments(*table[:, stored(index)])
     along, dx, dy = winner.project(xy)
     return stored(Nearest(index, winner.arc + along, norm(dx, dy)))
-
-
-def index_of_min(values: Float[Array, " n"], *, latest: bool = False) -> Int[Array, ""]:
-    """`argmin` of values that are not negative, as two integer minima, which is faster on a CPU."""
-    bits = stored(lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32))
-    return (last_true if latest else first_true)(bits == jnp.min(bits))

@@ -16,7 +16,7 @@ from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.geometry.table import Column, Table
-from odyssey_jax.loops import stored
+from odyssey_jax.xla import stored
 
 PAGE = 16  # segments
 

@@ -6,13 +6,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, distance, separation
 from odyssey_jax.geometry.frames import into_axes, norm
-from odyssey_jax.loops import for_each, last_true, only_if, select, stored, take
+from odyssey_jax.loops import for_each, only_if, select, take
 from odyssey_jax.metrics.road import is_straddling
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, CollisionRules, PenaltyRules
 from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.state import Contacts, ContactType
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import last_true, stored
 
 CLEAR_M = 50.0  # the clearance of an ego with no road user near it
 

@@ -14,6 +14,7 @@ from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.world.bodies import Actors
 from odyssey_jax.world.state import Trace
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import marked
 
 MOVER_MPS = 1
 MIN_FRAMES = 15
@@ -28,16 +29,14 @@ def pack(actors: Actors) -> Int[Array, " slots"]:
     return jnp.where(actors.present & (actors.kind == ActorKind.VEHICLE), word, -1)
 
 
-def efficiency(world: World, trace: Trace) -> Float[Array, ""]:
+def efficiency(world: World, trace: Trace, vehicles: Int[Array, "ticks slots"]) -> Float[Array, ""]:
     """Eff over the scored frames that the log covers, or NaN where there is too little traffic."""
-    tracks = world.capacity("tracks")
-    words = trace.frames.vehicles[: world.capacity("rows")]
+    tracks, words = world.capacity("tracks"), vehicles[: world.capacity("rows")]
     tick = jnp.arange(len(words))
     last = jnp.minimum(trace.steps, (world.log.rows - 1) // COARSE_STRIDE * COARSE_STRIDE)
     seen = (words >= 0) & ((tick >= WARMUP_TICKS) & (tick <= last))[:, None]
     track, units = jnp.where(seen, words >> _SPEED_BITS, tracks), words & ((1 << _SPEED_BITS) - 1)
-    fast = jnp.where(units > MOVER_MPS * _UNITS_PER_MPS, track, tracks)
-    counted = seen & jnp.zeros(tracks + 1, bool).at[fast].set(True)[track]
+    counted = seen & marked(track, units > MOVER_MPS * _UNITS_PER_MPS, tracks + 1)[track]
     movers = jnp.sum(counted, axis=1)
     traffic = jnp.sum(ratio(jnp.sum(units, axis=1, where=counted) / _UNITS_PER_MPS, movers))
     own = jnp.sum(trace.ego.center_speed[: len(words)], where=movers > 0)

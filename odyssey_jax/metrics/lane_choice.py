@@ -8,10 +8,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import into_axes, norm, ratio, wrap
 from odyssey_jax.geometry.shapes import Shapes, bounds_hold, bounds_meet, bounds_of
-from odyssey_jax.loops import first_true, for_each, in_blocks, last_true, only_if, select, take
+from odyssey_jax.loops import for_each, in_blocks, only_if, select, take
 from odyssey_jax.rules import COARSE_STRIDE, WARMUP_TICKS
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.tables import RouteLanes, World
+from odyssey_jax.xla import first_true, last_true
 
 NONE = -1  # the label of a frame that is in no route lane
 SNAP_M = 0.25

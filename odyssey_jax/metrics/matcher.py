@@ -17,9 +17,10 @@ from jaxtyping import Array, Bool, Float, Int
 from odyssey_jax.geometry.frames import Values, norm, ratio
 from odyssey_jax.geometry.path_matching import BOX_M, SAMPLE_M, SCORING_BACKWARD_M, SEARCH_M, STATES
 from odyssey_jax.geometry.shapes import bounds_meet, bounds_of
-from odyssey_jax.loops import for_each, in_blocks, scan_first, select, stored, take
+from odyssey_jax.loops import for_each, in_blocks, scan_first, select, take
 from odyssey_jax.rules import MatcherRules
 from odyssey_jax.world.tables import Graph, World
+from odyssey_jax.xla import stored
 
 _SAMPLES_AT_ONCE = 32
 

@@ -35,7 +35,7 @@ def _is_against_lanes(world: World, ego: Boxes) -> Bool[Array, ""]:
         foot = world.shapes.nearest(world.road.centerline[shape], x, y)
         return found[0] | holds, found[1] | (holds & (foot.cos[0] * cos + foot.sin[0] * sin >= 0))
 
-    around = (world.road.centerline >= 0) & bounds_hold(world.shapes.bounds, bounds_of(x, y))
+    around = (world.road.centerline[:] >= 0) & bounds_hold(world.shapes.bounds[:], bounds_of(x, y))
     held, agrees = for_each(around, visit, (jnp.array(False), jnp.array(False)))
     return held & ~agrees
 
@@ -47,5 +47,5 @@ def is_straddling(world: World, ego: Boxes) -> Bool[Array, ""]:
     def holds(shape: Int[Array, ""], held: Bool[Array, ""]) -> Bool[Array, ""]:
         return held | jnp.all(world.shapes.contains(shape, x, y))
 
-    around = world.road.is_lane_level & bounds_hold(world.shapes.bounds, bounds_of(x, y))
+    around = world.road.is_lane_level[:] & bounds_hold(world.shapes.bounds[:], bounds_of(x, y))
     return ~for_each(around, holds, jnp.array(False))

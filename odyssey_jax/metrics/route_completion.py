@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import norm
 from odyssey_jax.geometry.segments import Segments
-from odyssey_jax.loops import first_true, last_true, only_if, stored
+from odyssey_jax.loops import only_if
 from odyssey_jax.metrics import matcher
 from odyssey_jax.metrics.matcher import SAMPLE_M, Lattice, Path
 from odyssey_jax.metrics.route_progress import progress
@@ -16,6 +16,7 @@ from odyssey_jax.metrics.route_verdict import keeps_to_route
 from odyssey_jax.rules import COARSE_STRIDE, DT, WARMUP_TICKS, MatcherRules, Rules
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import first_true, last_true, stored
 
 MIN_PATH_M = 5
 JUMP_M, JUMP_MPS = 25.0, 50.0

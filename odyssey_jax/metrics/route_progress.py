@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import ratio
-from odyssey_jax.loops import first_true, select, take
+from odyssey_jax.loops import select, take
 from odyssey_jax.metrics import matcher
 from odyssey_jax.metrics.matcher import SAMPLE_M, Match, Path, States
 from odyssey_jax.rules import MatcherRules
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import first_true
 
 
 def progress(

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import norm
-from odyssey_jax.loops import first_true, last_true
 from odyssey_jax.metrics.matcher import Match, Path
 from odyssey_jax.rules import MatcherRules
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import first_true, last_true
 
 
 def keeps_to_route(world: World, path: Path, match: Match, rules: MatcherRules) -> Bool[Array, ""]:

@@ -14,8 +14,9 @@ from odyssey_jax.metrics.route_completion import completion
 from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.world.state import End, Trace
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision
 
-SCORED_TABLES = ("log", "route", "graph", "shapes", "route_lanes", "stop_lines")  # all that `score` reads
+_READ = {"log", "route", "graph", "shapes", "route_lanes", "stop_lines", "size", "prepared_with"}
 
 
 class Evidence(struct.PyTreeNode):
@@ -54,6 +55,12 @@ class Score(struct.PyTreeNode):
     evidence: Evidence = struct.field(repr=False)
 
 
+def scored_tables(world: World) -> World:
+    """The World without what `score` does not read."""
+    return world.replace(**dict.fromkeys(vars(world).keys() - _READ))
+
+
+@single_precision
 @jax.jit
 def score(world: World, trace: Trace, rules: Rules) -> Score:
     """RouteDS = 100 * RC * P_SD * P_col * P_off * P_TL * P_PLC, and the metrics beside it.
@@ -61,6 +68,11 @@ def score(world: World, trace: Trace, rules: Rules) -> Score:
     Discrete events are held fixed, so gradients reach only P_off, Eff and the penalty factors.
     """
     world.check(rules)
+    return score_with(efficiency(world, trace, trace.frames.vehicles), world, trace, rules)
+
+
+def score_with(eff: Float[Array, ""], world: World, trace: Trace, rules: Rules) -> Score:
+    """`score`, given Eff. That alone reads the other vehicles, whose slots depend on the traffic."""
     ego, frames = take(trace.ego, slice(WARMUP_TICKS, None)), trace.steps - WARMUP_TICKS + 1
     route = completion(world, trace.ego.xy, trace.steps, trace.end, rules)
     p_col, p_off, p_tl = tally.penalties(trace, rules)
@@ -89,7 +101,7 @@ def score(world: World, trace: Trace, rules: Rules) -> Score:
         P_PLC=p_plc,
         PLCA=ratio(credit, reached, if_zero=jnp.nan),
         PLCS=ratio(credit, stops, if_zero=jnp.nan),
-        Eff=efficiency(world, trace),
+        Eff=eff,
         Comf=jnp.where(frames >= comfort.MIN_FRAMES, jnp.all(ride.excess < 0), jnp.nan),
         collision_count=jnp.sum(trace.tally.contacts.charged),
         tl_violation_count=red_lights.charges(trace.tally.red_lights),

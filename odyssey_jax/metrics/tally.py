@@ -8,7 +8,7 @@ from odyssey_jax.metrics import collisions, efficiency, red_lights, road
 from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
-from odyssey_jax.world.state import Frames, State, Tally, Trace
+from odyssey_jax.world.state import End, Frames, State, Tally, Trace
 from odyssey_jax.world.tables import World
 
 
@@ -73,3 +73,14 @@ def penalties(
         1 - ratio(tally.off_road_m, tally.driven_m),
         rules.penalty.red_light ** red_lights.charges(tally.red_lights),
     )
+
+
+def running_score(state: State, rules: Rules) -> Float[Array, ""]:
+    """100 * progress * P_col * P_off * P_TL.
+
+    As in RouteDS, arriving completes the route, and straying from it or failing forfeits everything.
+    """
+    p_col, p_off, p_tl = penalties(state, rules)
+    forfeited = (state.end == End.ROUTE_DEVIATION) | (state.end == End.MODEL_FAIL)
+    progress = jnp.where(state.end == End.DESTINATION_ARRIVAL, 1.0, state.progress)
+    return jnp.where(forfeited, 0.0, 100 * progress * p_col * p_off * p_tl)

@@ -3,16 +3,17 @@
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.geometry.frames import norm
-from odyssey_jax.loops import stored
 from odyssey_jax.pseudo.metric import FRAME_ROWS, STEPS
-from odyssey_jax.pseudo.rollout import Motion, Series, kernel
+from odyssey_jax.pseudo.rollout import Motion, Series
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, ComfortRules
+from odyssey_jax.xla import stored
 
 _RULES = ComfortRules()
 # Longitudinal and lateral acceleration, jerk, longitudinal jerk, yaw acceleration and yaw rate.
@@ -55,13 +56,13 @@ def within_bounds(values: tuple[Series, ...]) -> Bool[Array, "6 plans"]:
     return jnp.all(stored(jnp.stack(inside)), axis=1)
 
 
-@kernel
+@jax.jit
 def history_comfort(motion: Motion, history: Float[Array, "past 3"]) -> Bool[Array, " plans"]:
     """HC."""
     return jnp.all(within_bounds(signals(motion, history)), axis=0)
 
 
-@kernel
+@jax.jit
 def plain_comfort(motion: Motion) -> Bool[Array, " plans"]:
     """The C of PDMS, whose filters span the whole rollout."""
     whole = norm(motion.ax, motion.ay)
@@ -83,7 +84,7 @@ def differences(earlier: Motion, later: Motion) -> Float[Array, "4 plans"]:
     return jnp.sqrt(jnp.mean(jnp.stack(gaps) ** 2, axis=1))
 
 
-@kernel
+@jax.jit
 def extended_comfort(earlier: Motion, later: Motion) -> Bool[Array, " plans"]:
     """EC."""
     return jnp.all(differences(earlier, later) <= jnp.array(RMS_LIMITS)[:, None], axis=0)

@@ -10,14 +10,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import into_axes, norm
-from odyssey_jax.loops import for_each, stored
+from odyssey_jax.loops import for_each
 from odyssey_jax.metrics.collisions import classify
 from odyssey_jax.pseudo.metric import STEPS
 from odyssey_jax.pseudo.road import EGO_RADIUS_M, Flags, inside, straddles
-from odyssey_jax.pseudo.rollout import NAVSIM, Motion, kernel
+from odyssey_jax.pseudo.rollout import NAVSIM, Motion
 from odyssey_jax.pseudo.tables import JUNCTION, Fleet, Replayed, Road
 from odyssey_jax.rules import DT
 from odyssey_jax.world.state import ContactType
+from odyssey_jax.xla import stored
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class _Findings(NamedTuple):
     side_threats: Flags
 
 
-@kernel
+@jax.jit
 def judge_contacts(
     road: Road,
     replayed: Replayed,

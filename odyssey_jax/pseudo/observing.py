@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from odyssey_jax.engine.view import Truth
 from odyssey_jax.episode.prepare import padded, tables_of
 from odyssey_jax.episode.tables.alignment import align
 from odyssey_jax.episode.tables.frame import origin, rear_axle
@@ -18,14 +19,13 @@ from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.pseudo.metric import FRAME_ROWS, HISTORY_ROWS
 from odyssey_jax.pseudo.window import Window, recorded
 from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M, Rules
-from odyssey_jax.runner.host_planner import Truth
 from odyssey_jax.scene.types import Scene
-from odyssey_jax.sim import sections
 from odyssey_jax.sim.observation import HISTORY_STRIDE, observe
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Observation
 from odyssey_jax.world.state import Guidance
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision
 
 NEAR_M = 60.0  # no start is further along the route or the log from the recorded ego
 
@@ -66,7 +66,7 @@ def observed(window: Window, inputs: tuple[str, ...]) -> tuple[Observation, Trut
 
 @functools.lru_cache(maxsize=2)
 def _prepared(scene: Scene) -> _Prepared:
-    tables, route, log = tables_of(scene, _RULES), route_line(scene), rear_axle(scene)
+    tables, route, log = tables_of(scene, _RULES, reactive=False), route_line(scene), rear_axle(scene)
     if recorded(scene):  # its route starts at its only window
         route_arc = np.zeros(HISTORY_ROWS + scene.rows)
     else:
@@ -89,6 +89,7 @@ def _actors(window: Window, slots: int, ego: Float[np.ndarray, "2"]) -> Actors:
     return Actors(ids, kinds, box, vx, vy, column(actors.seen[:, 0], bool), jnp.array(False))
 
 
+@single_precision
 @functools.partial(jax.jit, static_argnames="inputs")
 def _observe(
     world: World,
@@ -109,4 +110,4 @@ def _observe(
         guidance=guidance,
         actors=actors,
     )
-    return observe(world, state, _RULES), Truth(ego, actors, sections.lights(world, row - state.opened))
+    return observe(world, state, _RULES), Truth.of(world, state)

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,11 +12,12 @@ from jaxtyping import Array, Bool, Float, Int
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm
 from odyssey_jax.geometry.shapes import PAGE, Page, bounds_meet
-from odyssey_jax.loops import for_each, stored
+from odyssey_jax.loops import for_each
 from odyssey_jax.pseudo.metric import STEPS
-from odyssey_jax.pseudo.rollout import Motion, Series, kernel
+from odyssey_jax.pseudo.rollout import Motion, Series
 from odyssey_jax.pseudo.tables import ALLOWED, CENTRED, DRIVABLE, JUNCTION, Road
 from odyssey_jax.rules import EGO_LENGTH_M, EGO_WIDTH_M
+from odyssey_jax.xla import stored
 
 EGO_RADIUS_M = float(np.hypot(EGO_LENGTH_M, EGO_WIDTH_M)) / 2 + 0.01
 WRONG_WAY_STEPS = 11
@@ -36,7 +38,7 @@ class RoadVerdict(NamedTuple):
     off_road: Flags
 
 
-@kernel
+@jax.jit
 def judge_road(road: Road, motion: Motion) -> RoadVerdict:
     """Hold each rollout against the map."""
     body = stored(motion.body)

@@ -11,17 +11,15 @@ from jaxtyping import Array, Float
 
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import Values, into_axes, norm, wrap
-from odyssey_jax.loops import KEEP_BARRIERS, stored
 from odyssey_jax.pseudo.metric import STEPS
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M, Rules, VehicleRules
 from odyssey_jax.sim import lqr, vehicle
 from odyssey_jax.world.bodies import Ego
+from odyssey_jax.xla import stored
 
 NAVSIM = Rules(vehicle=VehicleRules(unsigned_speed=False))
 
 Series = Float[Array, "steps plans"]
-
-kernel = functools.partial(jax.jit, compiler_options=KEEP_BARRIERS)
 
 
 class Motion(struct.PyTreeNode):
@@ -46,7 +44,7 @@ class Motion(struct.PyTreeNode):
         return Boxes(x, y, self.cos, self.sin, jnp.asarray(EGO_LENGTH_M), jnp.asarray(EGO_WIDTH_M))
 
 
-@functools.partial(kernel, static_argnames="plan_dt")
+@functools.partial(jax.jit, static_argnames="plan_dt")
 def references(plans: Float[Array, "plans poses 3"], *, plan_dt: float) -> Float[Array, "3 steps plans"]:
     """The first 4 s of plans at every step, from the ego's own pose on.
 
@@ -66,7 +64,7 @@ def fit_profile(reference: Float[Array, "3 steps plans"]) -> lqr.Profile:
     return lqr.Profile(speed, fit(speed * DT, wrap(jnp.diff(heading, axis=0))))
 
 
-@kernel
+@jax.jit
 def track(reference: Float[Array, "3 steps plans"], start: Float[Array, "6"]) -> Motion:
     """Follow each reference with the LQR and the bicycle, from the origin of the reference's frame.
 

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from odyssey_jax.episode.cache import cached_tables, keep_compilations
+from odyssey_jax.episode.cache import Recent, cached_tables, keep_compilations
 from odyssey_jax.errors import InputError
+from odyssey_jax.fingerprint import code_hash
 from odyssey_jax.pseudo.judge import Judge, Tables, build_tables
 from odyssey_jax.pseudo.metric import EPDMS, HISTORY_ROWS, STEPS, Metric, Scores, as_metric
 from odyssey_jax.pseudo.window import Window, check_row, cut
@@ -19,14 +20,16 @@ from odyssey_jax.runner.roster import Entry
 from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.scene.validation import validate
+from odyssey_jax.xla import single_precision
 
 JUDGES_KEPT = 256  # on the device, at about 2 MB each
 MAX_SPAN_S = 16.0  # more is a wrong `plan_dt`, as where 40 poses at 10 Hz meet the default
 
 _DIGESTS: "weakref.WeakKeyDictionary[Scene, str]" = weakref.WeakKeyDictionary()
-_JUDGES: dict[str, Judge] = {}  # the one used longest ago comes first
+_JUDGES: Recent[Judge] = Recent(JUDGES_KEPT)
 
 
+@single_precision
 def score_plans(
     scenes: Scene | Entry | Iterable[Scene | Entry],
     plans: Any,
@@ -103,16 +106,12 @@ def digest(scene: Scene) -> str:
 
 def judge_of(name: str, window: Callable[[], Window], metric: Metric, traffic: str) -> Judge:
     """The Judge of a window, from memory, from the disk or made anew. `name` must tell windows apart."""
-    keep_compilations()
     key = f"{name} {metric.name} {traffic} {jax.default_backend()}"
-    if (judge := _JUDGES.pop(key, None)) is None:
-        tables = cached_tables(
-            Tables, "windows", key, lambda: build_tables(window(), metric, reactive=traffic == "r")
-        )
-        judge = Judge(tables, metric)
-    _JUDGES[key] = judge
-    if len(_JUDGES) > JUDGES_KEPT:
-        del _JUDGES[next(iter(_JUDGES))]
+    if (judge := _JUDGES.get(key)) is None:
+        keep_compilations()
+        build = functools.partial(build_tables, metric=metric, reactive=traffic == "r")
+        tables = cached_tables(Tables, "windows", f"{key} {code_hash(__name__)}", lambda: build(window()))
+        judge = _JUDGES.put(key, Judge(tables, metric))
     return judge
 
 

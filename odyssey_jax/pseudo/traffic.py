@@ -15,12 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, distance, separation
 from odyssey_jax.geometry.frames import norm, ratio
-from odyssey_jax.geometry.segments import FAR, Segments, index_of_min
-from odyssey_jax.loops import first_true, for_each, last_true, select, stored
-from odyssey_jax.pseudo.rollout import Motion, kernel
+from odyssey_jax.geometry.segments import FAR, Segments
+from odyssey_jax.loops import for_each, select
+from odyssey_jax.pseudo.rollout import Motion
 from odyssey_jax.pseudo.tables import Fleet
 from odyssey_jax.rules import DT, IdmRules
 from odyssey_jax.sim import idm
+from odyssey_jax.xla import first_true, index_of_min, last_true, stored
 
 T = TypeVar("T")
 
@@ -54,7 +55,7 @@ class _Shape(NamedTuple):
     end: Column
 
 
-@kernel
+@jax.jit
 def react(fleet: Fleet, motion: Motion) -> Float[Array, "steps vehicles 7 plans"]:
     """The fields of `Vehicle` up to `arc`, at each step."""
     rows, plans = jnp.arange(len(fleet.speed)), motion.x.shape[1]

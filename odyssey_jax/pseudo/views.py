@@ -9,15 +9,16 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image
 
+from odyssey_jax.engine.sensor import Frame, Sensor
 from odyssey_jax.episode.cache import cached_tables
 from odyssey_jax.errors import InputError
+from odyssey_jax.fingerprint import code_hash
 from odyssey_jax.geometry.table import Column, Table
 from odyssey_jax.pseudo.metric import FRAME_ROWS, HISTORY_ROWS
 from odyssey_jax.pseudo.route import centres
 from odyssey_jax.pseudo.samples import Sample
 from odyssey_jax.pseudo.window import recorded
 from odyssey_jax.runner.configuration import plain
-from odyssey_jax.runner.sensor import Frame, Sensor
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.cameras import Cameras
 
@@ -36,6 +37,7 @@ class Rendered:
     def __init__(self, sensor: Sensor, source: str = "") -> None:
         self._sensor, self._source = sensor, f"{type(sensor).__module__}.{type(sensor).__qualname__} {source}"
         self._open: tuple[Scene, Any] | None = None
+        self._code = code_hash(__name__)
 
     def settings(self) -> dict[str, Any]:
         """What results record."""
@@ -43,7 +45,9 @@ class Rendered:
 
     def views(self, sample: Sample, cameras: Cameras) -> Views:
         """From the cache, if any planner has asked for these cameras here before."""
-        key = json.dumps([sample.key, self._source, self.settings(), repr(cameras)], sort_keys=True)
+        key = json.dumps(
+            [sample.key, self._source, self.settings(), repr(cameras), self._code], sort_keys=True
+        )
         return cached_tables(Views, "views", key, lambda: self._render(sample, cameras))
 
     def close(self) -> None:

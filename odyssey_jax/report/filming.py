@@ -8,6 +8,7 @@ import numpy as np
 import shapely
 from jaxtyping import Array, Float, Int
 
+from odyssey_jax.engine.view import Snapshot
 from odyssey_jax.episode.prepare import tables_of
 from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.episode.tables.sections import cut
@@ -15,7 +16,7 @@ from odyssey_jax.geometry import polyline
 from odyssey_jax.metrics.collisions import gaps
 from odyssey_jax.report.clip import Clip, Table
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, Rules
-from odyssey_jax.runner.frames import Snapshot, redriven
+from odyssey_jax.runner.frames import redriven
 from odyssey_jax.runner.records import DRIVE_COLUMNS, SKETCH_TICKS, Drive
 from odyssey_jax.scene.types import AreaKind, Scene
 from odyssey_jax.world.interfaces import Traffic

@@ -8,11 +8,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from odyssey_jax.engine.failures import name_of
 from odyssey_jax.runner.cluster import Cluster
 from odyssey_jax.runner.episodes import Task
 from odyssey_jax.runner.machine import Job, Machine
 from odyssey_jax.runner.manifest import Listed, Manifest
-from odyssey_jax.runner.planner_lookup import name_of
 from odyssey_jax.runner.records import Key, Record
 from odyssey_jax.runner.results import Results
 from odyssey_jax.runner.roster import Entry

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from odyssey_jax.engine.failures import Failure
 from odyssey_jax.errors import InputError, import_extra
 from odyssey_jax.runner.episodes import Task
 from odyssey_jax.runner.machine import Job, Machine
 from odyssey_jax.runner.manifest import changes, some
-from odyssey_jax.runner.records import Failure, Key, Record
+from odyssey_jax.runner.records import Key, Record
 from odyssey_jax.runner.roster import Entry
 
 _log = logging.getLogger(__name__)

@@ -19,17 +19,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from odyssey_jax.engine.sensor import cameras_of
 from odyssey_jax.episode.tick import check_plan, reset
 from odyssey_jax.rules import Rules
-from odyssey_jax.runner.sensor import cameras_of
 from odyssey_jax.sim.observation import observe, without_cameras
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import lowered
 
 _DIGITS = 16  # of a hash
 _DEPTH = 5  # an object that is nested deeper is known only by its type
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     """Of the packages that decide the bits of a result."""
     return {name: importlib.metadata.version(name) for name in ("odyssey-jax", "jax", "jaxlib")}
@@ -93,8 +95,7 @@ def program_hash(planner: Planner, world: World, rules: Rules) -> str:
     obs = jax.eval_shape(lambda world: observe(world, reset(world, rules, inputs=inputs), rules), world)
     if "cameras" in planner.inputs:
         obs = obs.replace(**cameras_of(planner).shapes())
-    traced = jax.jit(first_plan).trace(planner, jax.random.key(0), obs)
-    return _hash(traced.lower().as_text().encode())
+    return _hash(lowered(first_plan, planner, jax.random.key(0), obs).as_text().encode())
 
 
 def source_hash(kind: type) -> str:

@@ -3,21 +3,21 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from odyssey_jax.engine.bank import SceneTables
+from odyssey_jax.engine.failures import Failure
 from odyssey_jax.episode.cache import keep_bytes, stored_bytes
-from odyssey_jax.episode.prepare import padded, tables_by_key, tables_key, tables_of
+from odyssey_jax.episode.legend import Legend
+from odyssey_jax.episode.prepare import built_tables, stored_world, tables_code, tables_key
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules
-from odyssey_jax.runner.events import Legend
-from odyssey_jax.runner.records import Failure
 from odyssey_jax.runner.roster import Entry
 from odyssey_jax.scene.types import Scene
-from odyssey_jax.world.sizes import SIZE_CLASSES
 from odyssey_jax.world.tables import World
 
 T = TypeVar("T")
@@ -30,33 +30,64 @@ _LOCKS = [threading.Lock() for _ in range(64)]  # so that two pools do not both 
 class Prepared(NamedTuple):
     """A scene that is ready for a pool."""
 
-    world: World
+    tables: SceneTables
     legend: Legend
     scene: Scene | None = None
 
 
-def prepared(
-    entry: Entry,
-    rules: Rules,
-    *,
-    size: str = SIZE_CLASSES[0],
-    without: Collection[str] = (),
-    with_scene: bool = False,
-) -> Prepared | Failure:
-    """A scene in at least this size class, `without` some tables. Nothing wrong with it may end the run.
+class Loader:
+    """Prepares the scenes of one run.
 
     Decoding and checking a scene take longer than driving it, so one that is known is not loaded again.
     """
-    fingerprint = entry.fingerprint()
-    key = fingerprint and f"{fingerprint} {rules.prepared}"
-    with _LOCKS[hash(entry.name) % len(_LOCKS)]:
-        known = _recalled(key, rules, without) if key and not with_scene else None
-        found = known or _loaded(entry, key, rules)
-    if isinstance(found, Failure):
-        return found
-    tables = found.world.replace(**dict.fromkeys(without))
-    world = padded(tables, max(tables.size, size, key=SIZE_CLASSES.index))
-    return Prepared(world, found.legend, found.scene if with_scene else None)
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules, self._code = rules, tables_code()
+
+    def prepared(
+        self, entry: Entry, *, reactive: bool = True, with_scene: bool = False
+    ) -> Prepared | Failure:
+        """A scene, with the tables of `reactive` traffic if asked. Nothing wrong with it may end the run."""
+        found = self._found(entry, reactive, with_scene)
+        if isinstance(found, Failure):
+            return found
+
+        def load() -> World:
+            """An episode holds no tables, so that a wide pool costs little. They are in the cache by now."""
+            if tables := stored_world(key, size, self._rules, reactive=reactive):
+                return tables
+            return built_tables(entry.load(), self._rules, key, reactive=reactive)
+
+        key, size, legend, scene = found
+        return Prepared(SceneTables(key, size, load), legend, scene if with_scene else None)
+
+    def _found(
+        self, entry: Entry, reactive: bool, with_scene: bool
+    ) -> tuple[str, str, Legend, Scene | None] | Failure:
+        fingerprint, rules = entry.fingerprint(), self._rules
+        note = fingerprint and f"{fingerprint} {rules.prepared} {reactive} {self._code}"
+        with _LOCKS[hash(entry.name) % len(_LOCKS)]:
+            if note and not with_scene and (known := stored_bytes("notes", note)):
+                key, size, legend = json.loads(known)
+                if stored_world(key, size, rules, reactive=reactive):
+                    return key, size, Legend(**legend | {"origin": np.array(legend["origin"])}), None
+            try:
+                scene = entry.load()
+            except InputError as error:
+                return Failure("input_missing", str(error))
+            try:
+                tables = built_tables(
+                    scene, rules, key := tables_key(scene, rules, self._code), reactive=reactive
+                )
+                legend = Legend.of(scene, tables)
+            except InputError as error:
+                return Failure("infra_fail", str(error))
+            except Exception as error:
+                return Failure.of("infra_fail", error)
+            if note:
+                plain = vars(legend) | {"origin": legend.origin.tolist()}
+                keep_bytes("notes", note, json.dumps([key, tables.size, plain]).encode())
+            return key, tables.size, legend, scene
 
 
 def ahead(items: Iterable[T], prepare: Callable[[T], U]) -> Iterator[tuple[T, U]]:
@@ -74,30 +105,3 @@ def ahead(items: Iterable[T], prepare: Callable[[T], U]) -> Iterator[tuple[T, U]
             yield item, future.result()
     finally:
         reader.shutdown(cancel_futures=True)
-
-
-def _recalled(key: str, rules: Rules, without: Collection[str]) -> Prepared | None:
-    if (note := stored_bytes("notes", key)) is None:
-        return None
-    content, size, legend = json.loads(note)
-    if (world := tables_by_key(content, size, rules, without)) is None:
-        return None
-    return Prepared(world, Legend(**legend | {"origin": np.array(legend["origin"])}))
-
-
-def _loaded(entry: Entry, key: str | None, rules: Rules) -> Prepared | Failure:
-    try:
-        scene = entry.load()
-    except InputError as error:
-        return Failure("input_missing", str(error))
-    try:
-        tables = tables_of(scene, rules)
-        legend = Legend.of(scene, tables)
-    except InputError as error:
-        return Failure("infra_fail", str(error))
-    except Exception as error:
-        return Failure.of("infra_fail", error)
-    if key:
-        plain = vars(legend) | {"origin": legend.origin.tolist()}
-        keep_bytes("notes", key, json.dumps([tables_key(scene, rules), tables.size, plain]).encode())
-    return Prepared(tables, legend, scene)

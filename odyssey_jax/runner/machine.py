@@ -13,18 +13,22 @@ from typing import Any
 
 import jax
 
+from odyssey_jax.engine.failures import blaming
+from odyssey_jax.engine.host_planner import HostPlanner
+from odyssey_jax.engine.pool import default_width, policy_for
+from odyssey_jax.engine.sensor import Sensor, cameras_of, sensor_for
 from odyssey_jax.episode.cache import keep_compilations
+from odyssey_jax.episode.prepare import padded
 from odyssey_jax.rules import Rules
 from odyssey_jax.runner.configuration import plain, program_hash, source_hash, versions
-from odyssey_jax.runner.episodes import Task, default_width, run_episodes
-from odyssey_jax.runner.host_planner import HostPlanner
-from odyssey_jax.runner.loading import Prepared, prepared
-from odyssey_jax.runner.planner_lookup import blaming, resolve_planner
+from odyssey_jax.runner.episodes import Task, run_episodes
+from odyssey_jax.runner.loading import Loader, Prepared
+from odyssey_jax.runner.planner_lookup import resolve_planner
 from odyssey_jax.runner.records import Record
 from odyssey_jax.runner.roster import Entry
-from odyssey_jax.runner.sensor import Sensor, cameras_of, sensor_for
 from odyssey_jax.sim.observation import check_inputs
 from odyssey_jax.world.interfaces import Traffic
+from odyssey_jax.xla import for_cpu
 
 _MOST_POOLS = 4  # of one kind of traffic on a CPU. More would only wait for Python's lock
 
@@ -70,11 +74,12 @@ class Machine:
     def run(self, tasks: Sequence[Task], *, cores: int | None = None) -> Iterator[Record]:
         """Share the tasks among the devices, or among so many `cores` of a CPU. The default is all."""
         job, planner, sensor = self._job, self._planner, self._sensor
+        policy = policy_for(planner, sensor)
 
         def drive(share: Sequence[Task]) -> Iterator[Record]:
             with blaming(planner):
                 yield from run_episodes(
-                    planner, share, job.traffic, job.rules, seed=job.seed, width=self._width, sensor=sensor
+                    policy, share, job.traffic, job.rules, seed=job.seed, width=self._width
                 )
 
         devices = jax.local_devices()
@@ -98,8 +103,9 @@ class Machine:
         if isinstance(planner, HostPlanner):
             parameters, code = plain(planner.settings()), source_hash(type(planner))
         else:
-            ready = (prepared(entry, rules) for entry in samples)
-            world = next((one.world for one in ready if isinstance(one, Prepared)), None)
+            ready = (Loader(rules).prepared(entry, reactive=False) for entry in samples)
+            tables = next((one.tables for one in ready if isinstance(one, Prepared)), None)
+            world = tables and padded(tables.load(), tables.size)
             with blaming(planner):
                 code = "" if world is None else program_hash(planner, world, rules)
             parameters = plain(planner)
@@ -113,8 +119,12 @@ class Machine:
 
 def _bound_to_this_thread() -> bool:
     """Whether the caller is within a block such as `jax.disable_jit()`, which other threads would not see."""
+
+    def settings() -> Any:
+        return jax.config.values, for_cpu()
+
     with ThreadPoolExecutor(1) as other:
-        return jax.config.values != other.submit(lambda: jax.config.values).result()
+        return settings() != other.submit(settings).result()
 
 
 def _cores() -> int:

@@ -1,25 +1,23 @@
-"""Find a planner by name, and say where its own code fails."""
+"""Find a planner by name."""
 
-import contextlib
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
 import inspect
 import os
 import sys
-import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from odyssey_jax.engine.failures import explained
+from odyssey_jax.engine.host_planner import HostPlanner
 from odyssey_jax.errors import InputError
-from odyssey_jax.runner.host_planner import HostPlanner
-from odyssey_jax.world.interfaces import FunctionPlanner, Planner, as_planner
+from odyssey_jax.world.interfaces import Planner, as_planner
 
 ENTRY_POINTS = "odyssey_jax.planners"
 FILE_ENTRY_POINTS = "odyssey_jax.planner_files"  # what makes a planner of a file, by its suffix
-_NOT_THE_USERS = ("odyssey_jax", "jax", "importlib", "contextlib")  # packages left out of a traceback
 
 
 def resolve_planner(planner: Any) -> Planner | HostPlanner:
@@ -31,17 +29,17 @@ def resolve_planner(planner: Any) -> Planner | HostPlanner:
         except InputError:
             raise
         except Exception as error:
-            raise _explained(f"cannot make the planner {planner.__name__}()", error) from error
+            raise explained(f"cannot make the planner {planner.__name__}()", error) from error
     return planner if isinstance(planner, HostPlanner) else as_planner(planner)
 
 
 def find_planner(name: str | os.PathLike) -> Any:
     """The object that a registered name, `file.py:name`, `module:name` or an agent YAML stands for."""
-    name = os.fsdecode(name)
-    for reader in importlib.metadata.entry_points(group=FILE_ENTRY_POINTS):
+    name, installed = os.fsdecode(name), _entry_points(tuple(map(_changed, sys.path)))
+    for reader in installed.select(group=FILE_ENTRY_POINTS):
         if name.lower().endswith(f".{reader.name}"):
             return _load_registered(reader)(Path(name))
-    registered = {entry.name: entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    registered = {entry.name: entry for entry in installed.select(group=ENTRY_POINTS)}
     if name in registered:
         return _load_registered(registered[name])
     source, _, attribute = name.rpartition(":")
@@ -53,44 +51,20 @@ def find_planner(name: str | os.PathLike) -> Any:
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
-        raise _explained(f"cannot import the planner {name!r}", error) from error
+        raise explained(f"cannot import the planner {name!r}", error) from error
     if not hasattr(module, attribute):
         raise InputError(f"{source} has no {attribute!r}")
     return getattr(module, attribute)
 
 
-def name_of(planner: Any) -> str:
-    """What results call a planner."""
-    if isinstance(planner, FunctionPlanner):
-        planner = planner.function
-    if isinstance(planner, str | os.PathLike):
-        return os.fsdecode(planner)
-    return getattr(planner, "__name__", type(planner).__name__)
+@functools.lru_cache(maxsize=1)
+def _entry_points(_folders: tuple) -> Any:
+    """Finding them reads a file of each installed package, so that is done again only when those change."""
+    return importlib.metadata.entry_points()
 
 
-@contextlib.contextmanager
-def blaming(planner: Planner | HostPlanner) -> Iterator[None]:
-    """An exception that comes out of the planner's `init` or `plan`, as in tracing, becomes an InputError."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        methods = [getattr(inspect.unwrap(one), "__code__", None) for one in (planner.init, planner.plan)]
-        if any(frame.f_code in methods for frame, _ in traceback.walk_tb(error.__traceback__)):
-            raise _explained(f"cannot run the planner {name_of(planner)}", error) from error
-        raise
-
-
-def _explained(failure: str, error: Exception) -> InputError:
-    """The failure, with the user's own part of the traceback."""
-    frames = traceback.StackSummary.extract(
-        (frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
-    )
-    where = "\n" + "".join(frames.format()) if frames else " "
-    return InputError(f"{failure}:{where}{type(error).__name__}: {error}")
+def _changed(folder: str) -> tuple[str, int]:
+    return folder, Path(folder).stat().st_mtime_ns if Path(folder).exists() else 0
 
 
 def _load_registered(entry: importlib.metadata.EntryPoint) -> Any:
@@ -107,7 +81,36 @@ def _import_file(path: Path) -> ModuleType:
     """Import a file under a private name. As with a script, it can import the files beside it."""
     spec = importlib.util.spec_from_file_location(f"_odyssey_planner_{path.stem}", path)
     assert spec is not None and spec.loader is not None
-    sys.path.append(str(path.resolve().parent))
+    _open_folder(path.resolve().parent)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _open_folder(folder: Path) -> None:
+    """Make a folder's modules importable. They take the place of a user's others, but of no library's.
+
+    Two planners may each have a `model.py` beside them. The first keeps the module that it has imported.
+    """
+    importlib.invalidate_caches()
+    own = {path.stem for path in folder.glob("*") if path.suffix == ".py" or any(path.glob("*.py"))}
+    clashes = {name for name in own if name.isidentifier() and _is_users_elsewhere(name, folder)}
+    for name in [name for name in sys.modules if name.partition(".")[0] in clashes]:
+        del sys.modules[name]
+    if clashes:
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    elif str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _is_users_elsewhere(name: str, folder: Path) -> bool:
+    if name in (*sys.stdlib_module_names, "__main__", "odyssey_jax", "planners", "render_bridge"):
+        return False
+    spec = (
+        getattr(sys.modules[name], "__spec__", None)
+        if name in sys.modules
+        else importlib.util.find_spec(name)
+    )
+    places = [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
+    homes = {Path(place).resolve().parent for place in places}
+    return any(home != folder and not home.name.endswith("-packages") for home in homes)

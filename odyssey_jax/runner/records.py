@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-import traceback
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Float16, Float32
+from jaxtyping import Float, Float16, Float32
 
+from odyssey_jax.engine.failures import Failure
+from odyssey_jax.episode.legend import Legend
 from odyssey_jax.metrics.route_completion import MIN_PATH_M
 from odyssey_jax.metrics.score import Score
 from odyssey_jax.rules import Rules
-from odyssey_jax.runner.events import Legend, events
+from odyssey_jax.runner.events import events
 from odyssey_jax.world.state import End, Trace
 
 METRICS = tuple(column.name for column in dataclasses.fields(Score) if column.name != "evidence")
@@ -23,25 +24,10 @@ DECIMALS = 5
 SETTLED = ("complete", "model_fail")
 STATUSES = (*SETTLED, "infra_fail", "timeout", "input_missing", "unscored", "missing")
 DRIVE_COLUMNS = ("x", "y", "heading", "speed", "accel", "steer", "yaw_rate", "clearance_m")
-SKETCH_POSES = 8
 SKETCH_TICKS = 5  # between the plans that are kept for the player
 _SKETCH_M = 10_000.0  # within the range of float16
 
 Key = tuple[str, str]  # the names of the scene and of the traffic
-
-
-class Failure(NamedTuple):
-    """Why an episode has no metrics."""
-
-    status: str
-    reason: str
-    traceback: str = ""
-
-    @classmethod
-    def of(cls, status: str, error: BaseException) -> "Failure":
-        """The failure that an exception stands for."""
-        headline = str(error).partition("\n")[0]
-        return cls(status, f"{type(error).__name__}: {headline}", "".join(traceback.format_exception(error)))
 
 
 class Drive(NamedTuple):
@@ -50,18 +36,6 @@ class Drive(NamedTuple):
     states: Float32[np.ndarray, "ticks 8"]  # `DRIVE_COLUMNS`
     origin: Float[np.ndarray, "2"]
     plans: Float16[np.ndarray, "plans 8 2"] | None = None  # every `SKETCH_TICKS`, in the ego's frame
-
-
-def sketch(plans: Float[Array, "*ticks poses 3"]) -> Float[Array, "*ticks 8 3"]:
-    """Evenly spaced poses of a plan, with its last one, so that all planners' plans have one shape.
-
-    >>> sketch(np.arange(40)[:, None])[:, 0].tolist()
-    [4, 9, 14, 19, 24, 29, 34, 39]
-    """
-    poses = plans.shape[-2]
-    if poses == SKETCH_POSES:
-        return plans
-    return plans[..., (poses * np.arange(1, SKETCH_POSES + 1) - 1) // SKETCH_POSES, :]
 
 
 @dataclass(frozen=True)
@@ -97,7 +71,7 @@ def record(
     """The record of an episode that has ended. `failure` is what stopped its planner, if that is known."""
     states = np.column_stack([trace.frames.ego, trace.frames.clearance_m])[: trace.steps + 1].copy()
     outcome = _outcome(*key, legend, trace, score, rules, failure)
-    plans = np.asarray(trace.plans)[: trace.steps : SKETCH_TICKS, :, :2].clip(-_SKETCH_M, _SKETCH_M)
+    plans = np.asarray(trace.plans)[: trace.steps : SKETCH_TICKS].clip(-_SKETCH_M, _SKETCH_M)
     return dataclasses.replace(
         outcome, drive=Drive(states, np.array(legend.origin), plans.astype(np.float16))
     )
@@ -110,9 +84,6 @@ def _outcome(
     if end == End.MODEL_FAIL:
         absurd = Failure("model_fail", f"the plan at tick {steps} is not finite, or absurdly large")
         return failed(scene, react, failure or absurd, steps=steps)
-    if end == End.OVERFLOW:
-        overflow = Failure("infra_fail", "the episode overflows the largest size class")
-        return failed(scene, react, overflow, steps=steps)
     values = {name: getattr(score, name).item() for name in METRICS}
     row = {"scene": scene, "react": react, "steps": steps, "term_reason": end.name.lower(), **RULE_LABELS}
     row |= {name: round(value, DECIMALS) for name, value in values.items() if not math.isnan(value)}

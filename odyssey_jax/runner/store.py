@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
+from odyssey_jax.engine.failures import Failure
 from odyssey_jax.errors import InputError
 from odyssey_jax.files import DRAFTS, locked, replacing
 from odyssey_jax.runner import records
 from odyssey_jax.runner.manifest import BENCHMARK_TRAFFIC, Manifest, some
-from odyssey_jax.runner.records import Drive, Failure, Key, Record
+from odyssey_jax.runner.records import Drive, Key, Record
 from odyssey_jax.runner.results import Results, write_csv
 from odyssey_jax.scene.file import SUFFIX, file_name
 

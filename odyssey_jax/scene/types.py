@@ -5,6 +5,7 @@ Headings are radians, counter-clockwise from +x. Rows are 0.1 s apart.
 """
 
 import enum
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -186,4 +187,4 @@ class Scene:
 
 
 # How a notebook shows a Scene. Drawing belongs to a higher layer, so `api` fills this in.
-DISPLAYS: dict[str, Callable[[Scene], str]] = {}
+DISPLAYS: UserDict[str, Callable[[Scene], str]] = UserDict()  # a plain one would count in `code_hash`

@@ -1,10 +1,10 @@
 """Which reference the ego follows on a tick: the log during warm-up, then the plan."""
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from odyssey_jax.geometry.frames import scene_to_frame
+from odyssey_jax.geometry.table import window_of
 from odyssey_jax.loops import only_if, select
 from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.sim import lqr, vehicle
@@ -22,11 +22,11 @@ def follow(log: Log, tick: Int[Array, ""], ego: Ego, plan: Plan, plan_dt: float,
     the plan has to carry the feedback.
     """
     warming = tick < WARMUP_TICKS
-    planned = lqr.look_ahead(lqr.fit_profile(lqr.resample(plan, plan_dt), rules.controller), rules.controller)
+    planned = lqr.target_of(lqr.resample(plan, plan_dt), rules.controller)
 
     def logged() -> lqr.Target:
-        poses = lax.dynamic_slice_in_dim(log.poses, tick, WARMUP_POSES, axis=1).T
-        return lqr.look_ahead(lqr.fit_profile(poses, rules.controller), rules.controller)
+        poses = window_of(log.poses, tick, WARMUP_POSES, axis=1).T
+        return lqr.target_of(poses, rules.controller)
 
     target = select(warming, only_if(warming, logged, planned), planned)
     _, offset, heading_error = jnp.where(warming, scene_to_frame(ego.pose, log.poses[:, tick]), 0.0)

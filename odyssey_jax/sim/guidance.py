@@ -5,19 +5,22 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import into_axes, norm
-from odyssey_jax.geometry.segments import FAR, Segments, SegmentTable, nearest, window
-from odyssey_jax.loops import only_if, stored
+from odyssey_jax.geometry.segments import ARC, FAR, Segments, SegmentTable, nearest, window
+from odyssey_jax.geometry.table import window_of
+from odyssey_jax.loops import only_if
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.tables import Log, Route
+from odyssey_jax.xla import least, shortcut, stacked, stored
 
 ROUTE_POINTS = 120
 VERTICES_PER_METRE = 2  # `prepare` thins denser routes, which bounds every search here
+_SEARCH_ROWS = 128  # hold all of `Log.near` unless the log crawls or stands there
 _SEARCH_SEGMENTS = 48  # enough for the search below at 45 m/s on the densest route
 
 
 def start_on_route(route: Route, ego: Ego) -> Float[Array, ""]:
     """The ego's arc length on the route at tick 0."""
-    facing = _facing(route.line, ego)
+    facing = _facing(route.line[:], ego)
     return nearest(route.line, ego.xy, facing | ~jnp.any(facing)).arc
 
 
@@ -46,7 +49,7 @@ def route_ahead(
     valid = (arc + (point + 1) <= route.length) & (point < ROUTE_POINTS - 1)
     arcs = jnp.minimum(arc + jnp.arange(ROUTE_POINTS + 1), route.length)
     index = stored(_segment_at(route, arcs))
-    segment = stored(Segments(*(field[index] for field in route.line)))
+    segment = stored(Segments(*(route.line[field, index] for field in range(len(route.line)))))
     along = arcs - segment.arc
     x, y = into_axes(
         segment.x - ego.xy[0] + along * segment.cos,
@@ -57,22 +60,32 @@ def route_ahead(
     heading = route.heading[0, index] + along * route.heading[1, index] - ego.heading
     x, y, heading = stored((x, y, heading))
     columns = x[:-1], y[:-1], jnp.diff(x), jnp.diff(y), heading[:-1]
-    return jnp.stack([jnp.where(valid, column, 0.0) for column in columns]).T, valid
+    return stacked([jnp.where(valid, column, 0.0) for column in columns]).T, valid
 
 
 def follow_log(log: Log, row: Int[Array, ""], ego: Ego, tick: Int[Array, ""]) -> Int[Array, ""]:
     """The logged row that the ego has reached, whose driving command it is given.
 
-    The search runs from 10 m behind the last row to 30 m ahead. Among rows within 5 cm of the
+    The search runs over `Log.near` of the last row. Among rows within 5 cm of the
     nearest, the one closest in time wins, so a standing ego sees the commands of a standing log.
     """
-    xy = lax.stop_gradient(ego.xy)
-    allowed = (log.arc >= log.arc[row] - 10) & (log.arc <= log.arc[row] + 30)
-    square = jnp.where(allowed, (log.poses[0] - xy[0]) ** 2 + (log.poses[1] - xy[1]) ** 2, jnp.inf)
-    near = square <= (jnp.sqrt(jnp.min(square)) + 0.05) ** 2
-    now = jnp.minimum(tick, log.rows - 1)
-    lead = jnp.arange(len(square)) - now
-    rank = jnp.min(jnp.where(near, jnp.abs(lead + 0.25), FAR))  # the quarter lets the earlier row win a tie
+    xy, now, (first, last) = lax.stop_gradient(ego.xy), jnp.minimum(tick, log.rows - 1), log.near[row]
+
+    def among(start: Int[Array, ""], size: int) -> Float[Array, ""]:
+        (x, y, _), rows = window_of(log.poses, start, size, axis=1), start + jnp.arange(size)
+        square = stored(
+            jnp.where((rows >= first) & (rows <= last), (x - xy[0]) ** 2 + (y - xy[1]) ** 2, jnp.inf)
+        )
+        near = square <= (jnp.sqrt(least(square)) + 0.05) ** 2
+        return least(
+            jnp.where(near, jnp.abs(rows - now + 0.25), FAR)
+        )  # the quarter lets the earlier row win a tie
+
+    rank = shortcut(
+        lambda: last - first < _SEARCH_ROWS,
+        lambda: among(jnp.minimum(first, len(log.near) - _SEARCH_ROWS), _SEARCH_ROWS),
+        lambda: among(jnp.int32(0), len(log.near)),
+    )
     return now + jnp.round(jnp.where(rank % 1 < 0.5, rank, -rank) - 0.25).astype(jnp.int32)
 
 
@@ -85,5 +98,4 @@ def _facing(table: SegmentTable, ego: Ego) -> Bool[Array, " _"]:
 
 def _segment_at(route: Route, arc: Float[Array, "*batch"]) -> Int[Array, "*batch"]:
     index = stored(route.segment_at[arc.astype(jnp.int32)])
-    starts = Segments(*route.line).arc
-    return index + sum(starts[index + step] <= arc for step in range(1, VERTICES_PER_METRE + 1))
+    return index + sum(route.line[ARC, index + step] <= arc for step in range(1, VERTICES_PER_METRE + 1))

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from odyssey_jax.geometry.frames import unwrap, wrap
 from odyssey_jax.rules import DT, ControllerRules, Rules
 from odyssey_jax.sim.vehicle import driving_speed
 from odyssey_jax.world.bodies import Ego
+from odyssey_jax.xla import matmul, short_scan, stacked
 
 
 class Profile(NamedTuple):
@@ -33,23 +33,30 @@ def resample(plan: Float[Array, "poses 3"], plan_dt: float) -> Float[Array, "tic
     knots = plan_dt * np.arange(len(plan) + 1)
     times = DT * np.arange(int(knots[-1] / DT + 1e-6) + 1)
     weights = np.stack([np.interp(times, knots, one_hot) for one_hot in np.eye(len(knots))[1:]], axis=1)
-    poses = jnp.stack([plan[:, 0], plan[:, 1], unwrap(plan[:, 2])], axis=1)
-    return jnp.matmul(weights.astype(np.float32), poses, precision=lax.Precision.HIGHEST)
+    columns = plan[:, 0], plan[:, 1], unwrap(plan[:, 2])
+    return stacked([matmul(weights.astype(np.float32), column) for column in columns]).T
 
 
-def fit_profile(reference: Float[Array, "poses 3"], rules: ControllerRules) -> Profile:
-    """Least-squares speeds with a penalty on jerk, then curvatures with a penalty on their rate."""
+def fit_profile(
+    reference: Float[Array, "poses 3"], rules: ControllerRules, *, ticks: int | None = None
+) -> Profile:
+    """Least-squares speeds with a penalty on jerk, then curvatures with a penalty on their rate.
+
+    The fit is to the whole reference, also if only its first `ticks` intervals are asked for.
+    """
     x, y, heading = (reference[:-1] if rules.drop_last_pose else reference).T
     forward = jnp.diff(x) * jnp.cos(heading[:-1]) + jnp.diff(y) * jnp.sin(heading[:-1])
     smoother = _speed_smoother(len(forward), rules.jerk_penalty)
-    speed = jnp.matmul(smoother, forward / DT, precision=lax.Precision.HIGHEST)
-    return Profile(
-        speed, fit_curvature(speed * DT, wrap(jnp.diff(heading)), rules.curvature_rate_penalty / DT**2)
-    )
+    speed = matmul(smoother, forward / DT)
+    stiffness = rules.curvature_rate_penalty / DT**2
+    return Profile(speed[:ticks], fit_curvature(speed * DT, wrap(jnp.diff(heading)), stiffness, ticks))
 
 
 def fit_curvature(
-    travel: Float[Array, " intervals"], turn: Float[Array, " intervals"], stiffness: float
+    travel: Float[Array, " intervals"],
+    turn: Float[Array, " intervals"],
+    stiffness: float,
+    ticks: int | None = None,
 ) -> Float[Array, " intervals"]:
     """Minimise sum (travel * k - turn)^2 + stiffness * sum diff(k)^2 + 1e-10 * k[0]^2.
 
@@ -65,16 +72,21 @@ def fit_curvature(
         curvature = (stiffness * before + here[1]) / (stiffness + here[0])
         return curvature, curvature
 
-    rows = jnp.stack([travel * travel, travel * turn], axis=1)
-    _, rows = lax.scan(eliminate, jnp.zeros(2), rows, reverse=True)
+    rows = stacked([travel * travel, travel * turn]).T
+    _, rows = short_scan(eliminate, jnp.zeros(2, rows.dtype), rows, reverse=True)
     first = rows[0, 1] / (rows[0, 0] + 1e-10)
-    return jnp.concatenate([first[None], lax.scan(substitute, first, rows[1:])[1]])
+    return jnp.concatenate([first[None], short_scan(substitute, first, rows[1:ticks])[1]])
 
 
 def look_ahead(profile: Profile, rules: ControllerRules, *, now: Int[Array, ""] | int = 0) -> Target:
     """The target for an ego at interval `now`. Past its end, a profile keeps its last values."""
     ahead = jnp.minimum(now + np.arange(rules.horizon_ticks + 1), len(profile.speed) - 1)
     return Target(profile.speed[ahead[-1]], profile.curvature[ahead[:-1]])
+
+
+def target_of(reference: Float[Array, "poses 3"], rules: ControllerRules) -> Target:
+    """The target for an ego at the start of a reference."""
+    return look_ahead(fit_profile(reference, rules, ticks=rules.horizon_ticks + 1), rules)
 
 
 def command(
@@ -95,7 +107,7 @@ def command(
     travel_after = (horizon - DT - time) * (speed + accel * (horizon + time) / 2)
     turn_free, turn_gain = travel * (ego.steer / wheelbase - target.curvature), travel * time / wheelbase
     heading_free, heading_gain, offset_free, offset_gain = jnp.sum(
-        jnp.stack([turn_free, turn_gain, turn_free * travel_after, turn_gain * travel_after]), axis=1
+        stacked([turn_free, turn_gain, turn_free * travel_after, turn_gain * travel_after]), axis=1
     )
     heading_free = wrap(heading_error + heading_free)
     offset_free += offset + heading_error * (travel[0] + travel_after[0])

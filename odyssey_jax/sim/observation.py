@@ -8,7 +8,6 @@ from jaxtyping import Array, Float
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.geometry.frames import scene_to_frame
-from odyssey_jax.loops import stored
 from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M, Rules
 from odyssey_jax.scene.types import Command
 from odyssey_jax.sim import guidance, surroundings, vehicle
@@ -16,15 +15,22 @@ from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.interfaces import Observation
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import single_precision, stored
 
 HISTORY_TICKS = 16
 HISTORY_STRIDE = 5
 LOG_ROWS_BEHIND, LOG_ROWS_AHEAD = 20, 40
 
 
+@single_precision
 @jax.jit
 def observe(world: World, state: State, rules: Rules) -> Observation:
     """The planner's view of this tick, with the inputs that `reset` was asked for."""
+    return observation_of(world, state, rules)
+
+
+def observation_of(world: World, state: State, rules: Rules) -> Observation:
+    """`observe`, for a caller that is itself being traced."""
     world.check(rules)
     history = state.history[::HISTORY_STRIDE]
     declared = {name: value for kind in state.inputs for name, value in INPUTS[kind](world, state).items()}

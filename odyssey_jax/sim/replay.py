@@ -10,13 +10,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, overlap_area, separation
 from odyssey_jax.geometry.frames import norm, ratio
-from odyssey_jax.loops import for_each, stored, take
+from odyssey_jax.loops import for_each, take
 from odyssey_jax.rules import DT, GateRules, Rules
 from odyssey_jax.world.bodies import Actors
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.tables import Reel, World
+from odyssey_jax.xla import stored, up_to
 
-Dropped = Bool[Array, " tracks"]
+Dropped = Int[Array, " words"]  # a bit for each track
 
 
 class Replay(struct.PyTreeNode):
@@ -24,7 +25,7 @@ class Replay(struct.PyTreeNode):
 
     def init(self, world: World, rules: Rules, now: Moment) -> tuple[Dropped, Actors]:
         """The memory and the actors at tick 0."""
-        return self.step(jnp.zeros(world.capacity("tracks"), bool), world, rules, now)
+        return self.step(none_dropped(world), world, rules, now)
 
     def step(self, memory: Dropped, world: World, rules: Rules, now: Moment) -> tuple[Dropped, Actors]:
         """The memory and the actors at the next tick."""
@@ -41,13 +42,16 @@ def play(reel: Reel, world: World, now: Moment, slots: int) -> tuple[Actors, Boo
     # Clocks fill the slots one after another. Their entries lie in the same order, so the last clock
     # that starts at or before a slot is also the one that is furthest ahead of it.
     first_slot = jnp.sum(jnp.where(clock[:, None] < clock[None], count[:, None], 0), axis=0)
-    slot = jnp.arange(slots)
-    lead = jnp.max(jnp.where(first_slot[:, None] <= slot[None], (first - first_slot)[:, None], 0), axis=0)
-    present = slot < jnp.sum(count)
-    pose, word = stored(tuple(reel.entries[stored(jnp.where(present, slot + stored(lead), 0))].T))
-    track = word >> 4
-    *box, vx, vy = stored(tuple(_logged_poses(world, pose, track)))
-    actors = Actors(track, word >> 1 & 7, Boxes(*box), vx, vy, present, overflow=jnp.sum(count) > slots)
+    total = jnp.sum(count)
+
+    def shown(slot: Int[Array, " n"]) -> tuple[Array, ...]:
+        lead = jnp.max(jnp.where(first_slot[:, None] <= slot[None], (first - first_slot)[:, None], 0), axis=0)
+        pose, word = stored(tuple(reel.entries[stored(jnp.where(slot < total, slot + stored(lead), 0))].T))
+        return stored((word, *_logged_poses(world, pose, word >> 4)))
+
+    first, first_slot, present = *stored((first, first_slot)), jnp.arange(slots) < total
+    word, *box, vx, vy = up_to(total, shown, slots)
+    actors = Actors(word >> 4, word >> 1 & 7, Boxes(*box), vx, vy, present, overflow=total > slots)
     return actors, present & (word & 1 == 1)
 
 
@@ -58,11 +62,22 @@ def gate(
     tight = is_tight_ahead(ego, actors.box, rules)
 
     def judge(slot: Int[Array, ""], dropped: Dropped) -> Dropped:
+        track = actors.id[slot]
         fails = tight[slot] | (overlap_area(ego, take(actors.box, slot)) > rules.overlap_m2)
-        return dropped | (fails & (jnp.arange(len(dropped)) == actors.id[slot]))
+        return dropped | jnp.where(fails & (jnp.arange(len(dropped)) == track >> 5), 1 << (track & 31), 0)
 
     dropped = for_each(spawns & (tight | (separation(ego, actors.box) < 0)), judge, dropped)
-    return dropped, actors.replace(present=actors.present & ~dropped[actors.id])
+    return dropped, actors.replace(present=actors.present & ~is_dropped(dropped, actors.id))
+
+
+def none_dropped(world: World) -> Dropped:
+    """The empty set."""
+    return jnp.zeros(world.capacity("tracks") // 32, jnp.int32)
+
+
+def is_dropped(dropped: Dropped, track: Int[Array, " n"]) -> Bool[Array, " n"]:
+    """Whether the ego gate has dropped each of these tracks."""
+    return dropped[track >> 5] >> (track & 31) & 1 == 1
 
 
 def is_tight_ahead(ego: Boxes, boxes: Boxes, rules: GateRules) -> Bool[Array, "..."]:

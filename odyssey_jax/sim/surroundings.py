@@ -1,18 +1,22 @@
 """The privileged inputs: true actors, lanes and signals near the ego, and the route's lanes ahead."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import into_axes, scene_to_frame
-from odyssey_jax.geometry.segments import Segments, index_of_min
+from odyssey_jax.geometry.segments import Segments
+from odyssey_jax.geometry.table import window_of
 from odyssey_jax.scene.types import Light
 from odyssey_jax.sim import sections
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.lanes import GUIDE_POINTS, GUIDE_STEP_M, SIGHT_M, LaneGuide
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import index_of_min, short_scan, smallest, stored
 
 ACTORS, LANES, SIGNALS, ROUTE_LANES = 64, 128, 64, 6
 ASIDE_M = 20.0  # route lanes are shown up to this far from the rear axle
@@ -45,16 +49,16 @@ def actors(world: World, state: State) -> dict[str, Array]:
 def lanes(world: World, state: State) -> dict[str, Array]:
     """The input "lanes"."""
     pieces = world.lane_map.pieces
-    _, dx, dy = Segments(*pieces.chord).project(state.ego.xy)
+    _, dx, dy = Segments(*pieces.chord[:]).project(state.ego.xy)
     piece, mask = _nearest(dx * dx + dy * dy, LANES)
     poses = scene_to_frame(pieces.poses[piece], state.ego.pose)
     points = jnp.concatenate([poses, jnp.broadcast_to(pieces.facts[piece][:, None], poses.shape)], axis=-1)
-    row_of = (
-        jnp.full(len(dx) + 1, LANES)
-        .at[jnp.where(mask, piece, len(dx) + 1)]
-        .set(jnp.arange(LANES), mode="drop")
-    )
-    following = jnp.sort(row_of[pieces.successors[piece]], axis=1)
+    # The row of each successor, or `LANES` if it has none; then each piece's successors in the order of rows.
+    listed = pieces.successors[piece].T[:, :, None] == jnp.where(mask, piece, len(dx))[None, None]
+    rows = list(stored(jnp.min(jnp.where(listed, jnp.arange(LANES)[None, None], LANES), axis=2)))
+    for low, high in itertools.combinations(range(len(rows)), 2):
+        rows[low], rows[high] = jnp.minimum(rows[low], rows[high]), jnp.maximum(rows[low], rows[high])
+    following = jnp.stack(rows, axis=1)
     return {
         "lanes": jnp.where(mask[:, None, None], points, 0.0),
         "lanes_successors": jnp.where(mask[:, None] & (following < LANES), following, -1),
@@ -85,7 +89,7 @@ def route_lanes(world: World, state: State) -> dict[str, Array]:
     first = guide.first_point[lane] + jnp.round(jnp.where(found, segment.arc, 0) / GUIDE_STEP_M).astype(
         jnp.int32
     )
-    strand = jax.vmap(lambda start: lax.dynamic_slice_in_dim(guide.points, start, GUIDE_POINTS + 1))(first)
+    strand = jax.vmap(lambda start: window_of(guide.points, start, GUIDE_POINTS + 1))(first)
     share = (jnp.where(found, along, 0) / GUIDE_STEP_M)[:, None, None]
     poses = scene_to_frame(strand[:, :-1, :3] + share * jnp.diff(strand[..., :3], axis=1), ego.pose)
     facts = jnp.where(share < 0.5, strand[:, :-1, 3:], strand[:, 1:, 3:])
@@ -101,14 +105,12 @@ def route_lanes(world: World, state: State) -> dict[str, Array]:
 
 def _nearest(square: Float[Array, " n"], count: int) -> tuple[Int[Array, " count"], Bool[Array, " count"]]:
     """The indices of the smallest squared distances, nearest first, and which of them are in sight."""
-    square = jnp.pad(lax.stop_gradient(square), (0, max(count - len(square), 0)), constant_values=jnp.inf)
-    negated, index = lax.top_k(-square, count)
-    return index, -negated <= SIGHT_M**2
+    return smallest(lax.stop_gradient(square), count, SIGHT_M**2)
 
 
 def _steps_abreast(guide: LaneGuide, ego: Ego) -> tuple[Int[Array, " rows"], Bool[Array, " rows"]]:
     """The nearest step of each lane that runs the ego's way beside it. The nearest lane may start ahead."""
-    steps = Segments(*guide.steps)
+    steps = Segments(*guide.steps[:])
     _, dx, dy = steps.project(ego.xy)
     past, aside = into_axes(dx, dy, steps.cos, steps.sin)
     facing = steps.cos * jnp.cos(ego.heading) + steps.sin * jnp.sin(ego.heading) > 0
@@ -117,8 +119,8 @@ def _steps_abreast(guide: LaneGuide, ego: Ego) -> tuple[Int[Array, " rows"], Boo
 
     def pick(rank: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         step = index_of_min(rank)
-        same = (guide.lane == guide.lane[step]) | (jnp.abs(aside - aside[step]) < SAME_LANE_M)
+        same = (guide.lane[:] == guide.lane[step]) | (jnp.abs(aside - aside[step]) < SAME_LANE_M)
         return jnp.where(same | (past < -ABREAST_M), jnp.inf, rank), (step, rank[step] < jnp.inf)
 
-    rank = jnp.where(allowed, square + DETOUR_M2 * guide.detour, jnp.inf)
-    return lax.scan(pick, rank, length=ROUTE_LANES)[1]
+    rank = jnp.where(allowed, square + DETOUR_M2 * guide.detour[:], jnp.inf)
+    return short_scan(pick, rank, jnp.arange(ROUTE_LANES))[1]

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from odyssey_jax.geometry.frames import norm, ratio
-from odyssey_jax.geometry.segments import Segments, nearest, window
+from odyssey_jax.geometry.segments import ARC, Segments, nearest, window
 from odyssey_jax.loops import only_if
 from odyssey_jax.rules import WARMUP_TICKS, EndRules, last_tick
 from odyssey_jax.sim.guidance import VERTICES_PER_METRE
@@ -26,7 +26,7 @@ def judge(
     """The progress after a step, and the first `End` that applies."""
     route = world.route
     first, near = window(route.finish, arrival.segment, VERTICES_PER_METRE * SEARCH_M + 8)
-    ahead = Segments(*near).arc - Segments(*route.finish).arc[arrival.segment]
+    ahead = Segments(*near).arc - route.finish[ARC, arrival.segment]
     found = nearest(near, ego.xy, (ahead >= 0) & (ahead <= SEARCH_M), latest=True)
     progress = ratio(found.arc, route.finish_length)
 

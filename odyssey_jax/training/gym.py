@@ -1,28 +1,26 @@
 """Gymnasium environments: `gymnasium.make("odyssey_jax.training.gym:Odyssey-v0")`, and `make_vec`."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.api import BUNDLED
-from odyssey_jax.episode.cache import keep_compilations
-from odyssey_jax.episode.prepare import padded, tables_of
-from odyssey_jax.episode.tick import as_traffic, reset, step
+from odyssey_jax.engine.bank import SceneTables
+from odyssey_jax.engine.simulator import Simulator, is_reactive
+from odyssey_jax.episode.prepare import tables_of
+from odyssey_jax.episode.tick import as_traffic
 from odyssey_jax.errors import InputError, import_extra
-from odyssey_jax.loops import select, take
+from odyssey_jax.loops import take
 from odyssey_jax.rules import Rules, as_rules
 from odyssey_jax.runner.roster import Source, roster
-from odyssey_jax.sim.observation import check_inputs, observe
-from odyssey_jax.training.rewards import Transition
+from odyssey_jax.scene.types import Scene
+from odyssey_jax.sim.observation import check_inputs
 from odyssey_jax.world.interfaces import Traffic
+from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.sizes import SIZE_CLASSES
-from odyssey_jax.world.state import End, State
-from odyssey_jax.world.tables import World
+from odyssey_jax.world.state import End
 
 import_extra("gymnasium", "gym")
 
@@ -31,8 +29,9 @@ from gymnasium import spaces, vector  # noqa: E402
 
 Arrays = dict[str, np.ndarray]
 
+PLAN_DT = 0.5
 # Each of the 8 poses of an action may lie as far away as 40 m/s would take the ego.
-_REACH_M = 40.0 * 0.5 * np.arange(1, 9)
+_REACH_M = 40.0 * PLAN_DT * np.arange(1, 9)
 _ACTION_LIMIT = np.column_stack([_REACH_M, _REACH_M, np.full(8, np.pi)]).astype(np.float32)
 
 
@@ -51,22 +50,21 @@ class OdysseyVectorEnv(vector.VectorEnv):
         inputs: tuple[str, ...] = ("route",),
         render_mode: str | None = None,  # Gymnasium's own keyword; nothing is drawn in any mode
     ) -> None:
-        keep_compilations()
         self._rules, self._traffic, self._inputs = as_rules(rules), as_traffic(traffic), check_inputs(inputs)
         entries = roster(BUNDLED if scenes is None else scenes)
         if not entries or num_envs < 1:
             raise InputError("an environment needs at least one scene, and num_envs of at least 1")
-        self._tables = {entry.name: tables_of(entry.load(), self._rules) for entry in entries}
-        self._size = max((tables.size for tables in self._tables.values()), key=SIZE_CLASSES.index)
-        self._rules = jax.device_put(self._rules)
-
-        first = self._begun(entries[0].name)
-        self._rows = jax.tree.map(lambda leaf: jax.device_put(np.stack([leaf] * num_envs)), first)
+        self.num_envs, self._tables = num_envs, {entry.name: self._held(entry.load()) for entry in entries}
         self._scenes = np.full(num_envs, "", object)
-        self._ended = np.zeros(num_envs, bool)
+        self._plans: list[list[np.ndarray]] = [[] for _ in range(num_envs)]  # of each episode so far
+        self._ended, self._running_score = np.zeros(num_envs, bool), np.zeros(num_envs, np.float32)
 
-        self.num_envs = num_envs
-        obs = _observe(*self._rows, self._rules)
+        self._world = self._simulator(
+            max((one.size for one in self._tables.values()), key=SIZE_CLASSES.index)
+        )
+        self._world.place(0, self._tables[entries[0].name], self._rules)
+        self._world.start()
+        obs = self._view().obs
         self.single_observation_space = spaces.Dict(
             {name: _space(rows[0]) for name, rows in _host(obs).items()}
         )
@@ -84,8 +82,10 @@ class OdysseyVectorEnv(vector.VectorEnv):
             raise InputError(f"this environment has no scene {scene!r}")
         for row in range(self.num_envs):
             self._begin(row, scene)
-        self._ended = np.zeros(self.num_envs, bool)
-        return _host(_observe(*self._rows, self._rules)), self._info(np.full(self.num_envs, End.RUNNING))
+        self._world.start()
+        self._ended, view = np.zeros(self.num_envs, bool), self._view()
+        self._running_score = view.running_score
+        return _host(view.obs), self._info(np.full(self.num_envs, End.RUNNING))
 
     def step(self, actions: Any) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Arrays]:
         """Follow each plan for 0.1 s. The plan of an episode that has just ended is ignored."""
@@ -93,21 +93,46 @@ class OdysseyVectorEnv(vector.VectorEnv):
             raise gymnasium.error.ResetNeeded("call reset before step")
         if (plans := np.asarray(actions, np.float32)).shape != self.action_space.shape:
             raise InputError(f"each action is a plan of shape (8, 3), not {plans.shape[1:]}")
+        for earlier, plan in zip(self._plans, plans := plans.copy(), strict=True):
+            earlier.append(plan)
+        self._world.step(plans, PLAN_DT)
         for row in np.flatnonzero(self._ended).tolist():
             self._begin(row, None)
-        worlds, states = self._rows
-        states, obs, outcome = _step(worlds, states, plans, self._ended, self._rules)
-        reward, terminated, truncated, end = jax.device_get(outcome)
-        self._rows, self._ended = (worlds, states), terminated | truncated
-        return _host(obs), reward.astype(float), terminated.copy(), truncated.copy(), self._info(end)
+        self._world.start()
+        end, view = without_overflow(self._world.size, self._ends_in), self._view()
+        reward = np.where(self._ended, 0.0, view.running_score - self._running_score).astype(float)
+        self._ended, self._running_score = end != End.RUNNING, view.running_score
+        truncated = end == End.TIME_LIMIT
+        return _host(view.obs), reward, self._ended & ~truncated, truncated, self._info(end)
 
-    def _begun(self, scene: str) -> tuple[World, State]:
-        world = jax.device_put(padded(self._tables[scene], self._size))
-        return world, _reset(world, self._rules, self._traffic, self._inputs)
+    def _held(self, scene: Scene) -> SceneTables:
+        tables = tables_of(scene, self._rules, reactive=is_reactive(self._traffic))
+        return SceneTables(scene.name, tables.size, lambda: tables)
+
+    def _simulator(self, size: str) -> Simulator:
+        options: Any = {"inputs": self._inputs, "extras": ("running_score",), "scored": False}
+        return Simulator(size, self._rules, self._traffic, self.num_envs, **options)
+
+    def _view(self) -> Any:
+        return jax.tree.map(np.array, self._world.view).unpacked()
 
     def _begin(self, row: int, scene: str | None) -> None:
         self._scenes[row] = scene or list(self._tables)[self.np_random.integers(len(self._tables))]
-        self._rows = _put(self._rows, row, self._begun(self._scenes[row]))
+        self._plans[row] = []
+        self._world.place(row, self._tables[self._scenes[row]], self._rules)
+
+    def _ends_in(self, size: str) -> np.ndarray | None:
+        """Each episode's `End`, unless one overflows. In a new class, all are first driven again."""
+        if size != self._world.size:
+            self._world, waiting = self._simulator(size), np.zeros_like(_ACTION_LIMIT)
+            for left in range(max(map(len, self._plans)), -1, -1):
+                for row in [row for row, plans in enumerate(self._plans) if len(plans) == left]:
+                    self._world.place(row, self._tables[self._scenes[row]], self._rules)
+                self._world.start()
+                if left:
+                    plans = [plans[-left] if len(plans) >= left else waiting for plans in self._plans]
+                    self._world.step(np.stack(plans), PLAN_DT)
+        return None if End.OVERFLOW in (ends := self._world.ends()) else ends
 
     def _info(self, end: np.ndarray) -> Arrays:
         values = {"scene": self._scenes.copy(), "end": np.array([End(n).name.lower() for n in end], object)}
@@ -150,28 +175,6 @@ def _host(obs: Any) -> Arrays:
 
 def _single_info(info: Arrays) -> dict[str, str]:
     return {name: values[0] for name, values in info.items() if not name.startswith("_")}
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _reset(world: World, rules: Rules, traffic: Traffic, inputs: tuple[str, ...]) -> State:
-    return reset(world, rules, traffic=traffic, inputs=inputs)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _put(rows: Any, row: int, new: Any) -> Any:
-    return jax.tree.map(lambda all_rows, one: all_rows.at[row].set(one), rows, new)
-
-
-_observe = jax.jit(jax.vmap(observe, (0, 0, None)))
-
-
-@functools.partial(jax.jit, donate_argnums=1)
-@functools.partial(jax.vmap, in_axes=(0, 0, 0, 0, None))
-def _step(world: World, state: State, plan: Float[Array, "8 3"], fresh: Bool[Array, ""], rules: Rules) -> Any:
-    after = select(fresh, state, step(world, state, plan, rules))
-    led_to = Transition.between(state, after, rules)
-    outcome = jnp.where(fresh, 0.0, led_to.reward), led_to.terminated, led_to.truncated, after.end
-    return after, observe(world, after, rules), outcome
 
 
 gymnasium.register(

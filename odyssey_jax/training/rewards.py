@@ -1,17 +1,17 @@
 """A reward for each tick, and a step that starts again when the episode ends."""
 
-import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.episode.tick import reset, step
-from odyssey_jax.loops import any_in_batch, select
-from odyssey_jax.metrics import tally
+from odyssey_jax.loops import select
+from odyssey_jax.metrics.tally import running_score
 from odyssey_jax.rules import Rules
 from odyssey_jax.world.interfaces import Plan
 from odyssey_jax.world.state import End, State
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import any_in_batch
 
 
 class Transition(struct.PyTreeNode):
@@ -37,7 +37,7 @@ def reward(before: State, after: State, rules: Rules) -> Float[Array, ""]:
     An episode's rewards add up to its last running score. That is RouteDS without the two factors that
     need the whole drive, map matching and lane preparation, and with progress in the place of RC.
     """
-    return _running_score(after, rules) - _running_score(before, rules)
+    return running_score(after, rules) - running_score(before, rules)
 
 
 def step_and_reset(
@@ -51,11 +51,3 @@ def step_and_reset(
 
     following = lax.cond(any_in_batch(after.done), restarted, lambda: after)
     return following, Transition.between(state, after, rules)
-
-
-def _running_score(state: State, rules: Rules) -> Float[Array, ""]:
-    """As in RouteDS, arriving completes the route, and straying from it or failing forfeits everything."""
-    p_col, p_off, p_tl = tally.penalties(state, rules)
-    forfeited = (state.end == End.ROUTE_DEVIATION) | (state.end == End.MODEL_FAIL)
-    progress = jnp.where(state.end == End.DESTINATION_ARRIVAL, 1.0, state.progress)
-    return jnp.where(forfeited, 0.0, 100 * progress * p_col * p_off * p_tl)

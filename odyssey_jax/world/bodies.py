@@ -6,9 +6,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import Values, norm
-from odyssey_jax.loops import stored
 from odyssey_jax.rules import EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
 from odyssey_jax.scene.types import ActorKind
+from odyssey_jax.xla import stored
 
 
 class Ego(struct.PyTreeNode):

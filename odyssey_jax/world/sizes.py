@@ -7,8 +7,9 @@ An axis is a name in a field's shape annotation. `prepare` builds tables of thei
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ SIZE_CLASSES = ("short", "standard", "large", "huge")
 CAPACITIES = {
     # The log.
     "rows": (256, 1024, 1024, 4096),
+    "track_blocks": (16, 64, 64, 256),
     "ages": (264, 1032, 1032, 4104),
     "clocks": (8, 16, 48, 192),
     "sections": (7, 15, 47, 191),
@@ -85,23 +87,43 @@ def axis_lengths(table: Any) -> Iterator[tuple[str, int]]:
             yield from ((axis, length) for axis, length in named if not axis.isdigit())
 
 
-def pad(table: T, size: str) -> T:
-    """The table with every named axis at its capacity, in 32-bit NumPy arrays or narrower ones."""
-    changes: dict[str, Any] = {}
-    for field in dataclasses.fields(table):  # type: ignore[arg-type]
+class Padding(NamedTuple):
+    """How one array of a table is filled up to a size class."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fill: float
+
+    def write(self, values: Any, padded: np.ndarray, *, zeroed: bool = True) -> np.ndarray:
+        """Put values of their natural size into an array of this shape."""
+        if self.fill or not zeroed:
+            padded.fill(self.fill)
+        padded[tuple(map(slice, np.shape(values)))] = values
+        return padded
+
+
+def paddings(table: Any, size: str) -> list[Padding]:
+    """For each leaf of a table: every named axis at its capacity, in 32 bits or fewer."""
+    found = []
+    for field in dataclasses.fields(table):
         value = getattr(table, field.name)
         if dataclasses.is_dataclass(value):
-            changes[field.name] = pad(value, size)
-        elif hasattr(field.type, "dim_str"):
-            value = narrow(value)
-            shape = [
+            found += paddings(value, size)
+        elif hasattr(field.type, "dim_str") and value is not None:
+            shape = (
                 int(axis) if axis.isdigit() else capacity(size, axis) for axis in field.type.dim_str.split()
-            ]
-            changes[field.name] = _aligned_zeros(shape, value.dtype)
-            if "fill" in field.metadata:
-                changes[field.name].fill(field.metadata["fill"])
-            changes[field.name][tuple(map(slice, value.shape))] = value
-    return dataclasses.replace(table, **changes)  # type: ignore[type-var]
+            )
+            found.append(Padding(tuple(shape), narrow(value).dtype, field.metadata.get("fill", 0)))
+    return found
+
+
+def pad(table: T, size: str) -> T:
+    """The table in a size class, in NumPy arrays."""
+    leaves, tree = jax.tree.flatten(table)
+    pairs = zip(paddings(table, size), leaves, strict=True)
+    return jax.tree.unflatten(
+        tree, [one.write(leaf, aligned_zeros(one.shape, one.dtype)) for one, leaf in pairs]
+    )
 
 
 def narrow(value: Any) -> np.ndarray:
@@ -110,7 +132,7 @@ def narrow(value: Any) -> np.ndarray:
     return value.astype({"f": np.float32, "i": np.int32}[value.dtype.kind]) if value.itemsize == 8 else value
 
 
-def _aligned_zeros(shape: list[int], dtype: np.dtype) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """On a CPU, XLA reads such an array in place. Pages that stay zero are never touched."""
     memory = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _ALIGNMENT)

@@ -16,6 +16,8 @@ from odyssey_jax.world.fleet_tables import Candidates, HandOff, Intents, Rails, 
 from odyssey_jax.world.lanes import LaneMap
 from odyssey_jax.world.sizes import capacity
 
+BLOCK_ROWS = 16
+NEAR_M = 10.0, 30.0
 DRIVABLE, LAWFUL = 0, 1  # the regions of `Road.grid`: anywhere on the road; route lanes and junctions
 
 
@@ -25,7 +27,7 @@ class Log(Table):
     rows: Int[Column, ""]
     poses: Float[Column, "3 rows"]  # of the rear axle
     speed: Float[Column, " rows"]
-    arc: Float[Column, " rows"] = padded_with(FAR)
+    near: Int[Column, "rows 2"]  # the first and the last row within `NEAR_M` behind and ahead of each
     command: Int[Column, " rows"]
     start: Float[Column, "3"]  # the first velocity of the centre along and across the body, and the yaw rate
 
@@ -34,6 +36,8 @@ class Sections(Table):
     """A section opens once the ego's centre projects onto `track` at its `opening_arc` or beyond."""
 
     track: Float[Column, "6 rows"] = padded_with(FAR)
+    # Runs of `BLOCK_ROWS` segments: a point on each, the radius that holds all of it, and its last arc.
+    blocks: Float[Column, "4 track_blocks"] = padded_with(FAR)
     opening_arc: Float[Column, " sections"] = padded_with(jnp.inf)
     opening_row: Int[Column, " sections"]
 

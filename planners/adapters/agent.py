@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from odyssey_jax.engine.failures import ABORTED, Failure
+from odyssey_jax.engine.host_planner import Batch, HostPlanner
+from odyssey_jax.engine.view import Truth
 from odyssey_jax.episode.tables.frame import origin, rear_axle
 from odyssey_jax.errors import InputError
 from odyssey_jax.loops import take
-from odyssey_jax.runner.host_planner import ABORTED, Batch, HostPlanner, Truth
 from odyssey_jax.runner.manifest import changes, some
-from odyssey_jax.runner.records import Failure
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.cameras import Cameras
 from planners.adapters.config import fingerprint, read_config

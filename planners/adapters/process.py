@@ -12,7 +12,7 @@ from collections import deque
 from pathlib import Path
 from typing import IO
 
-from odyssey_jax.runner.records import Failure
+from odyssey_jax.engine.failures import Failure
 from planners.adapters import worker
 from planners.adapters.worker import Message
 

@@ -8,12 +8,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.geometry.frames import unwrap
-from odyssey_jax.loops import first_true
 from odyssey_jax.rules import EGO_WIDTH_M
 from odyssey_jax.scene.types import Light
 from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Path
 from odyssey_jax.world.interfaces import Observation
 from odyssey_jax.world.lanes import GUIDE_STEP_M
+from odyssey_jax.xla import first_true
 from planners.expert.parameters import Style
 
 LANES = 3  # the nearest three are the ego's own and its neighbours

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.episode.prepare import padded
 from odyssey_jax.episode.tick import reset, step
-from odyssey_jax.loops import KEEP_BARRIERS, take
+from odyssey_jax.loops import take
 from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.sim.observation import observe
 from odyssey_jax.world.interfaces import Observation, Plan
@@ -105,7 +105,7 @@ def _begin(planner: Learned, worlds: World, rules: Rules, traffic: str) -> _Driv
     return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), jax.vmap(one)(worlds))
 
 
-@functools.partial(jax.jit, compiler_options=KEEP_BARRIERS)
+@jax.jit
 def _spell(
     planner: Learned,
     worlds: World,

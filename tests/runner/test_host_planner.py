@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import odyssey_jax as oj
-from odyssey_jax.runner import host_pool
+from odyssey_jax.engine import failures, host_policy
 from odyssey_jax.runner.configuration import plain
 from planners.adapters import worker
 from planners.torch_example import TorchPlanner
@@ -97,7 +97,7 @@ def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scene
 )
 def test_running_out_of_memory_is_not_the_planners_fault(message, status):
     error = RuntimeError(message)
-    assert host_pool._blamed(error).status == worker.failure(error)["status"] == status
+    assert failures.blamed(error).status == worker.failure(error)["status"] == status
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_wrong_answer_scores_zero(answer, reason, scenes):
 
 def test_a_tensor_may_be_bfloat16_and_require_grad():
     plans = torch.full((WIDTH, 8, 3), 1.5, dtype=torch.bfloat16, requires_grad=True)
-    np.testing.assert_array_equal(host_pool._checked(plans, WIDTH, 0.5), 1.5)
+    np.testing.assert_array_equal(host_policy.checked_plans(plans, WIDTH, 0.5), 1.5)
 
 
 def test_other_weights_are_another_run(scenes, tmp_path):

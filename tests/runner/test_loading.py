@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import odyssey_jax as oj
-from odyssey_jax.runner.loading import prepared
+from odyssey_jax.episode.cache import RECENT_TABLES
+from odyssey_jax.episode.prepare import padded
+from odyssey_jax.runner.loading import Loader
 from odyssey_jax.runner.roster import Entry, roster
 
 RULES = oj.Rules.official()
@@ -22,30 +24,43 @@ def file(scenes, tmp_path, monkeypatch):
     return tmp_path / "a.scene.npz"
 
 
+def prepared(entry, rules, **options):
+    """As in a new process."""
+    RECENT_TABLES.clear()
+    return Loader(rules).prepared(entry, **options)
+
+
+def world(ready):
+    return padded(ready.tables.load(), ready.tables.size)
+
+
 def assert_same(one, other):
-    jax.tree.map(np.testing.assert_array_equal, one.world, other.world)
+    jax.tree.map(np.testing.assert_array_equal, world(one), world(other))
     np.testing.assert_equal(vars(one.legend), vars(other.legend))
 
 
-@pytest.mark.parametrize("without", [(), ("reactive", "lane_map")])
-def test_a_known_scene_gives_the_same_tables_without_being_loaded(without, file, monkeypatch):
+@pytest.mark.parametrize("reactive", [True, False])
+def test_a_known_scene_gives_the_same_tables_without_being_loaded(reactive, file, monkeypatch):
     (entry,) = roster(file)
-    first = prepared(entry, RULES, without=without)
+    first = prepared(entry, RULES, reactive=reactive)
     monkeypatch.delattr(Entry, "load")
-    assert_same(prepared(entry, RULES, without=without), first)
-    assert (first.world.reactive is None) == bool(without)
+    assert_same(prepared(entry, RULES, reactive=reactive), first)
+    assert (world(first).reactive is not None) == reactive
 
 
 @pytest.mark.parametrize("shelf", ["notes", "worlds"])
 def test_a_cache_that_is_damaged_or_gone_is_only_slower(shelf, file, tmp_path):
     (entry,) = roster(file)
     first = prepared(entry, RULES)
-    (kept,) = (tmp_path / "cache" / shelf).iterdir()
-    content = kept.read_bytes()
-    kept.write_bytes(content[: len(content) // 2] + b"\xff" * 200 + content[len(content) // 2 + 200 :])
+    tables = world(first)
+    for kept in (tmp_path / "cache" / shelf).iterdir():
+        content = kept.read_bytes()
+        kept.write_bytes(content[: len(content) // 2] + b"\xff" * 200 + content[len(content) // 2 + 200 :])
     assert_same(prepared(entry, RULES), first)
+    jax.tree.map(np.testing.assert_array_equal, world(first), tables)
     shutil.rmtree(kept.parent)
     assert_same(prepared(entry, RULES), first)
+    jax.tree.map(np.testing.assert_array_equal, world(first), tables)
 
 
 def test_other_rules_get_their_own_tables(file):
@@ -53,7 +68,7 @@ def test_other_rules_get_their_own_tables(file):
     other = RULES.replace(sections=RULES.sections.replace(enabled=False))
     prepared(entry, RULES)
     jax.tree.map(
-        np.testing.assert_array_equal, prepared(entry, other).world, oj.prepare(entry.load(), rules=other)
+        np.testing.assert_array_equal, world(prepared(entry, other)), oj.prepare(entry.load(), rules=other)
     )
 
 

@@ -9,10 +9,10 @@ import pytest
 import odyssey_jax as oj
 from odyssey_jax.cli.eval import visible_gpus
 from odyssey_jax.cli.main import main
+from odyssey_jax.engine.failures import Failure
 from odyssey_jax.runner import cluster, machine
 from odyssey_jax.runner.episodes import Task
 from odyssey_jax.runner.machine import Job
-from odyssey_jax.runner.records import Failure
 from odyssey_jax.runner.roster import Entry, roster
 from odyssey_jax.world import sizes
 from tests.runner.drivers import Fragile, evaluate
@@ -34,9 +34,9 @@ Machine.run = run
 """
 NAME_THE_PROCESS = """
 import os
-from odyssey_jax.runner.host_planner import HostPlanner
+from odyssey_jax.engine.host_planner import HostPlanner
 from odyssey_jax.runner.machine import Machine
-from odyssey_jax.runner.records import Failure
+from odyssey_jax.engine.failures import Failure
 
 class Idle(HostPlanner):
     def plan(self, memory, batch): ...
@@ -50,7 +50,7 @@ Machine.run = run
 NAME_THE_DEVICE = """
 import jax.numpy as jnp
 from odyssey_jax.runner import machine
-from odyssey_jax.runner.records import Failure
+from odyssey_jax.engine.failures import Failure
 
 def run_episodes(planner, tasks, *_, **__):
     for task in tasks:

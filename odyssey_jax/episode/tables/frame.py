@@ -7,7 +7,7 @@ from odyssey_jax.geometry import polyline
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS
 from odyssey_jax.scene.types import Command, Scene
 from odyssey_jax.sim.control import WARMUP_POSES
-from odyssey_jax.world.tables import Log
+from odyssey_jax.world.tables import NEAR_M, Log
 
 COMMAND_AHEAD_M = 20.0
 COMMAND_ASIDE_M = 2.0
@@ -36,12 +36,14 @@ def log_table(scene: Scene) -> Log:
     yaw_rate = (
         polyline.wrap(ego.heading[1] - ego.heading[0]) / DT if ego.yaw_rate is None else ego.yaw_rate[0]
     )
-    derived = _commands_from_shape(rear)
+    derived, arc = _commands_from_shape(rear), polyline.arc_lengths(rear)
     return Log(
         rows=scene.rows,
         poses=poses[rows].T,
         speed=ahead,
-        arc=polyline.arc_lengths(rear),
+        near=np.column_stack(
+            [np.searchsorted(arc, arc - NEAR_M[0]), np.searchsorted(arc, arc + NEAR_M[1], "right") - 1]
+        ),
         command=derived
         if ego.command is None
         else np.where(ego.command == Command.UNKNOWN, derived, ego.command),

@@ -12,7 +12,7 @@ from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.segments import segment_table
 from odyssey_jax.rules import SectionRules
 from odyssey_jax.scene.types import Scene
-from odyssey_jax.world.tables import Sections, Signals
+from odyssey_jax.world.tables import BLOCK_ROWS, Sections, Signals
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,13 @@ def cut(scene: Scene, rules: SectionRules) -> Cut:
 
 def section_table(scene: Scene, sections: Cut) -> Sections:
     """What opens the sections."""
-    return Sections(segment_table(sections.track - origin(scene)), sections.opening_arc, sections.opening_row)
+    track = sections.track - origin(scene)
+    arc, blocks = polyline.arc_lengths(track), []
+    for first in range(0, max(len(track) - 1, 1), BLOCK_ROWS):
+        points = track[first : first + BLOCK_ROWS + 1]
+        middle = points[len(points) // 2]
+        blocks.append([*middle, np.hypot(*(points - middle).T).max(), arc[first + len(points) - 1]])
+    return Sections(segment_table(track), np.transpose(blocks), sections.opening_arc, sections.opening_row)
 
 
 def signal_table(scene: Scene, sections: Cut) -> Signals:

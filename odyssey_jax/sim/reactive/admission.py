@@ -11,15 +11,16 @@ from jaxtyping import Array, Bool, Float, Int
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import Values, norm
 from odyssey_jax.geometry.segments import FAR
-from odyssey_jax.loops import for_each, one_by_one
+from odyssey_jax.loops import for_each
 from odyssey_jax.rules import DT, WARMUP_TICKS, FleetRules, IdmRules, Rules
 from odyssey_jax.sim.reactive import strips
 from odyssey_jax.sim.reactive.fleet import Fleet, Path, Slots
 from odyssey_jax.sim.reactive.motion import Layout
-from odyssey_jax.sim.reactive.slots import Packed, apart, blend, expand, fill, fold, pack
+from odyssey_jax.sim.reactive.slots import Packed, blend, expand, fill, fold, pack
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import one_by_one, stored
 
 SAME_WAY_COS = float(np.cos(np.radians(30)))
 LANE_MARGIN_M = 0.5
@@ -53,21 +54,21 @@ class Waiting(NamedTuple):
 def due_now(world: World, now: Moment, rules: FleetRules) -> Due:
     """The candidates on this tick."""
     table, ego = world.reactive.candidates, now.previous_ego.box
-    age = apart(now.section_age[table.section])
+    age = stored(now.section_age[table.section])
     row = age - table.first_age
     alive = (age >= 0) & (row >= 0) & (row < table.rows)
-    start = apart(jnp.where(alive, table.first_start + row, 0))
-    x, y = apart(world.reactive.starts.xy[start]).T
-    return apart(Due(alive & (x < FAR), alive & (norm(x - ego.x, y - ego.y) <= rules.radius_m), start))
+    start = stored(jnp.where(alive, table.first_start + row, 0))
+    x, y = stored(world.reactive.starts.xy[start]).T
+    return stored(Due(alive & (x < FAR), alive & (norm(x - ego.x, y - ego.y) <= rules.radius_m), start))
 
 
 def line_up(fleet: Fleet, free: Candidates, due: Due, world: World, now: Moment) -> tuple[Fleet, Waiting]:
     """Put the `free` candidates that are in range on their start lanes, in idle slots."""
     tables, wanting = world.reactive, free & due.near & (now.tick >= WARMUP_TICKS)
     candidate = fill(~fleet.active, wanting)
-    held, start = candidate >= 0, apart(due.start[candidate])
-    rail, run, knot, pose = apart(tables.starts.place[start]).T
-    *box, arc, speed = apart(tables.starts.state[start]).T
+    held, start = candidate >= 0, stored(due.start[candidate])
+    rail, run, knot, pose = stored(tables.starts.place[start]).T
+    *box, arc, speed = stored(tables.starts.state[start]).T
     on_lane, rail = held & (rail >= 0), jnp.maximum(rail, 0)
     waiting = Fleet(
         active=on_lane,
@@ -83,19 +84,19 @@ def line_up(fleet: Fleet, free: Candidates, due: Due, world: World, now: Moment)
         speed_limit=tables.rails.speed_limit[rail],
     )
     overflow = jnp.sum(wanting) > jnp.sum(held)
-    return apart(blend(held, waiting, fleet)), Waiting(held, on_lane, pose, overflow)
+    return stored(blend(held, waiting, fleet)), Waiting(held, on_lane, pose, overflow)
 
 
 def admit(
     fleet: Fleet, waiting: Waiting, layout: Layout, obstacles: Actors, ego: Ego, rules: Rules
 ) -> tuple[Mask, Mask]:
     """Which of the waiting vehicles join now, and which never will, because they fit no lane."""
-    ego_box, ego_speed = apart((ego.box, ego.center_speed))
+    ego_box, ego_speed = stored((ego.box, ego.center_speed))
     box, fits = fleet.box, fleet.run >= 0
     same_lane, ahead, gap = _in_lane(ego_box, box)
     clearance = jnp.where(ahead, ego_clearance(ego_speed, rules.idm, rules.fleet), rules.fleet.ego_behind_m)
     barred = (same_lane & (gap < clearance)) | _too_close(box, fleet.speed, ego_box, ego_speed, rules.idm)
-    to_ego = apart(separation(ego_box, Boxes(*layout.footprint)))
+    to_ego = stored(separation(ego_box, Boxes(*layout.footprint)))
     barred |= fold(lax.min, to_ego) <= 0
     placed, joins = _judge(
         fleet.active & waiting.held & (to_ego[0] > 0),
@@ -147,25 +148,27 @@ def _judge(
     slots = jnp.arange(len(speed))
 
     def visit(slot: Int[Array, ""], verdict: tuple[Mask, Mask]) -> tuple[Mask, Mask]:
-        (placed, present), own = verdict, apart(footprint[..., slot])
+        (placed, present), own = verdict, stored(footprint[..., slot])
         box, boxes = Boxes(*own[:, 0]), Boxes(*footprint[:, 0])
-        has_place = ~jnp.any(apart(placed & (separation(box, boxes) <= 0)))
-        close = jnp.any(apart(present & _too_close(box, speed[slot], boxes, speed, idm)))
+        has_place = ~jnp.any(stored(placed & (separation(box, boxes) <= 0)))
+        close = jnp.any(stored(present & _too_close(box, speed[slot], boxes, speed, idm)))
 
         def has_room() -> Bool[Array, ""]:
-            clash = jnp.any(apart(present & strips.chains_touch(own[..., None], footprint)))
-            clash |= jnp.any(apart(obstacles[1] & strips.chains_touch(own[..., None], obstacles[0][:, None])))
+            clash = jnp.any(stored(present & strips.chains_touch(own[..., None], footprint)))
+            clash |= jnp.any(
+                stored(obstacles[1] & strips.chains_touch(own[..., None], obstacles[0][:, None]))
+            )
             return _and(~clash, has_way)
 
         def has_way() -> Bool[Array, ""]:
             claim = _claim(corridor, past)
-            elsewhere = apart(present & ~_in_lane(box, boxes)[0])
+            elsewhere = stored(present & ~_in_lane(box, boxes)[0])
 
             def meets(chord: Array, met: Array) -> Array:
-                touches = strips.chains_touch(apart(claim[:, chord, slot])[:, None, None], claim)
-                return met | jnp.any(apart(elsewhere & touches))
+                touches = strips.chains_touch(stored(claim[:, chord, slot])[:, None, None], claim)
+                return met | jnp.any(stored(elsewhere & touches))
 
-            crosses = jnp.any(apart(present & _crosses(box, speed[slot], boxes, speed)))
+            crosses = jnp.any(stored(present & _crosses(box, speed[slot], boxes, speed)))
             return ~for_each(Boxes(*claim).width[:, slot] >= 0, meets, crosses)
 
         joins = _and(has_place & hopeful[slot] & ~close, has_room)

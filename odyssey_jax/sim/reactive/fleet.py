@@ -8,8 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import ratio, wrap
-from odyssey_jax.sim.reactive.slots import apart, count_true, row_of
+from odyssey_jax.sim.reactive.slots import count_true, row_of
 from odyssey_jax.world.fleet_tables import Rails
+from odyssey_jax.xla import stored
 
 Slots = Float[Array, " slots"]
 
@@ -45,7 +46,7 @@ class Path(struct.PyTreeNode):
         point = jnp.where(on_link, intervals, jnp.clip(position.astype(jnp.int32), 0, intervals - 1))
         link_share = ratio(arc - start - length, row_of(self.start, after) - start - length)
         share = jnp.where(on_link, link_share, position - point)
-        share, point = apart((share, point))
+        share, point = stored((share, point))
         x, y, heading, knot = rails.points[first + point].T
         ahead = jnp.where(on_link, rails.first_point[row_of(self.rail, after)], first + point + 1)
         next_x, next_y, next_heading, _ = rails.points[ahead].T
@@ -84,6 +85,6 @@ class Fleet(struct.PyTreeNode):
 
     def at(self, arc: Slots, rails: Rails) -> Self:
         """The vehicles at other places along their paths."""
-        x, y, heading, knot = apart(self.path.locate(rails, arc))
+        x, y, heading, knot = stored(self.path.locate(rails, arc))
         box = self.box.replace(x=x, y=y, cos=jnp.cos(heading), sin=jnp.sin(heading))
-        return self.replace(arc=arc, box=apart(box), knot=knot)
+        return self.replace(arc=arc, box=stored(box), knot=knot)

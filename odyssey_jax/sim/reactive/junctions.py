@@ -9,18 +9,19 @@ from jaxtyping import Array, Bool, Int
 
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.segments import FAR
-from odyssey_jax.loops import any_in_batch, only_if
+from odyssey_jax.loops import only_if
 from odyssey_jax.rules import DT, WARMUP_TICKS, Rules
 from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.sim.reactive import motion, passages, strips
 from odyssey_jax.sim.reactive.fleet import Fleet, Slots
 from odyssey_jax.sim.reactive.leaders import NONE
 from odyssey_jax.sim.reactive.passages import Mask, Pairs, Passages, anyone
-from odyssey_jax.sim.reactive.slots import apart, blend, expand, fold, join, pack, pick
+from odyssey_jax.sim.reactive.slots import blend, expand, fold, join, pack, pick
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.state import NEVER
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import any_in_batch, marked, stored
 
 APPLY_S, APPLY_M = 0.7, 3.0  # a vehicle applies this long and this far before it would have to brake
 BAR_M = 1.1  # a refused vehicle sees a bar this far before the entry
@@ -79,7 +80,7 @@ def direct(
     ignores = jnp.where(now.tick < manager.ignores_until, manager.ignores, NONE)
     ahead = motion.lead(fleet, layout, now.previous_ego, obstacles, stop_gap, ignores)
 
-    bodies = apart(lax.stop_gradient(join(expand(ego.box, 0), fleet.box, obstacles.box)))
+    bodies = stored(lax.stop_gradient(join(expand(ego.box, 0), fleet.box, obstacles.box)))
     present = jnp.concatenate([jnp.ones(1, bool), fleet.active, obstacles.present])
     speeds = jnp.concatenate([ego.center_speed[None], held.speed, jnp.zeros(len(obstacles.id))])
     seen = lax.stop_gradient((layout, reach, stop_gap))
@@ -87,7 +88,7 @@ def direct(
     again = only_if(
         jnp.any(doubtful), lambda: _along_path(held, *seen, bodies, present, speeds, ignores), ahead
     )
-    ahead = apart(blend(doubtful, again, ahead))
+    ahead = stored(blend(doubtful, again, ahead))
     return (
         _break_deadlocks(manager, held, ways, ahead.body, bodies, speeds, now.tick),
         stalled & ways.inside,
@@ -116,11 +117,11 @@ def _take_turns(
     by_exit = passages.held_by_exit(ways, fleet, stopped_ticks >= PARKED_TICKS, reserved, ego.box)
     conflict = passages.conflicts(ways)
     eligible = applies & (waived | ~(by_ego | by_exit)) & ~anyone(conflict & ways.inside[:, None])
-    rank, number = apart((jnp.where(holder, -1, since), fleet.candidate))
+    rank, number = stored((jnp.where(holder, -1, since), fleet.candidate))
     earlier = (rank[:, None] < rank[None]) | (
         (rank[:, None] == rank[None]) & (number[:, None] < number[None])
     )
-    granted = _first_come(apart(conflict & earlier), eligible)
+    granted = _first_come(stored(conflict & earlier), eligible)
     manager = manager.replace(
         entry=ways.entry,
         waiting_since=since,
@@ -143,7 +144,7 @@ def _first_come(blocks: Pairs, wanted: Mask) -> Mask:
 
 def _is_alongside(fleet: Fleet, layout: motion.Layout, body: Counts, bodies: Boxes) -> Mask:
     """Whether the leader goes the same way, but is behind the vehicle or off its path."""
-    leader, chords = apart(pick(bodies, body)), Boxes(*layout.corridor)
+    leader, chords = stored(pick(bodies, body)), Boxes(*layout.corridor)
     seen, centre = leader.seen_from(fleet.box), expand(leader, 0).seen_from(chords)
     aside = jnp.maximum(jnp.abs(centre.x) - chords.length / 2, jnp.abs(centre.y))
     off_path = fold(lax.min, aside - (chords.width + leader.width[None]) / 2) > ALONGSIDE_M
@@ -174,7 +175,7 @@ def _along_path(
     chords = layout.corridor.swapaxes(0, 1), layout.line.arc[1:]
     arc = lax.scan(nearer, jnp.full((len(present), len(reach)), FAR), chords)[0]
     is_other = (body != 1 + jnp.arange(len(reach))[None]) & (body != ignores[None])
-    arc = apart(jnp.where(present[:, None] & is_other, arc, FAR))
+    arc = stored(jnp.where(present[:, None] & is_other, arc, FAR))
     leader, nearest = jnp.argmin(arc, axis=0), jnp.min(arc, axis=0)
     gap = jnp.maximum(nearest - reach, 0)
     found = (nearest < FAR) & (gap < stop_gap)
@@ -189,7 +190,7 @@ def _break_deadlocks(
     manager: Manager, fleet: Fleet, ways: Passages, body: Counts, bodies: Boxes, speeds: Array, tick: Array
 ) -> Manager:
     """Let a vehicle ignore its leader for a while, if the two have been waiting for each other."""
-    box, slots, leader = fleet.box, len(body), apart(pick(bodies, body))
+    box, slots, leader = fleet.box, len(body), stored(pick(bodies, body))
     waits = fleet.active & (body != NONE) & (jnp.maximum(fleet.speed, speeds[body]) <= CREEPING_MPS)
     probe = box.replace(x=box.x + PROBE_M * box.cos, y=box.y + PROBE_M * box.sin)
     places = jnp.concatenate([pack(box)[:, None], pack(probe)[:, None]], axis=1)
@@ -205,7 +206,7 @@ def _break_deadlocks(
         lambda _, jump: (jump[0][jump[0]], jnp.minimum(jump[1], jump[1][jump[0]])),
         (follows, cost),
     )
-    in_ring = jnp.zeros(slots + 1, bool).at[end].set(True)[:slots]
+    in_ring = marked(end, end < slots, slots)
     locked = jnp.where(in_ring | with_ego, manager.locked_ticks + 1, 0)
     chosen = ((cost == least) & (cost < FAR))[:slots]
     freed = (with_ego & (locked >= EGO_DEADLOCK_TICKS)) | (in_ring & chosen & (locked >= RING_TICKS))

@@ -9,13 +9,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.segments import FAR
-from odyssey_jax.loops import last_true, one_by_one
 from odyssey_jax.scene.types import Light
 from odyssey_jax.sim.reactive.fleet import Fleet, Slots
 from odyssey_jax.sim.reactive.routes import Lights, light_of
-from odyssey_jax.sim.reactive.slots import Packed, apart, first_where
+from odyssey_jax.sim.reactive.slots import Packed, first_where
 from odyssey_jax.sim.reactive.strips import chain_distance, chains_touch
 from odyssey_jax.world.fleet_tables import REMEMBERED_LEGS, Rails
+from odyssey_jax.xla import last_true, one_by_one, stored
 
 NONE = -1
 _BLOCK = 16  # vehicles that search together
@@ -39,10 +39,10 @@ class Bodies(NamedTuple):
 def red_light_gap(fleet: Fleet, corridor: Packed, footprint: Packed, rails: Rails, lights: Lights) -> Slots:
     """The gap to the next stop line that is red for each vehicle, or `FAR`."""
     rail = fleet.path.rail[-REMEMBERED_LEGS:]
-    stops = apart(jnp.moveaxis(apart(rails.stop_box[rail]), -1, 0))
-    red = apart(light_of(rail, rails, lights) == Light.RED) & (Boxes(*stops).length > 0)
+    stops = stored(jnp.moveaxis(stored(rails.stop_box[rail]), -1, 0))
+    red = stored(light_of(rail, rails, lights) == Light.RED) & (Boxes(*stops).length > 0)
     first = first_where(red & chains_touch(corridor[:, :, None], stops[:, None]), rail)
-    stop = apart(rails.stop_box[first].T[:, None])
+    stop = stored(rails.stop_box[first].T[:, None])
     return jnp.where(first >= 0, chain_distance(footprint, stop), FAR)
 
 
@@ -69,7 +69,7 @@ def _nearest_first(
 ) -> tuple[Int[Array, " block"], Float[Array, " block"]]:
     """Bounding boxes give a lower bound of each gap. Exact tests go on until no bound is below the best."""
     own, count = (
-        apart(jax.tree.map(lambda values: _block_of(values, first_body), bodies)),
+        stored(jax.tree.map(lambda values: _block_of(values, first_body), bodies)),
         len(bodies.present),
     )
     body, own_body = jnp.arange(count)[None], first_body + jnp.arange(_BLOCK)[:, None]
@@ -77,16 +77,16 @@ def _nearest_first(
     near &= bodies.present[None] & own.present[:, None] & (body != own_body) & (body != own.ignores[:, None])
     least = jnp.maximum(separation(Boxes(*own.bounds[..., None]), Boxes(*bodies.bounds[:, None])), 0)
     # With the index in the low bits of the distance, one integer minimum finds both.
-    keys = apart(jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY))
+    keys = stored(jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY))
 
     def test(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         key, leader, gap = carry
         index = jnp.where(key < _NO_KEY, key & (1 << _INDEX_BITS) - 1, 0)
-        index = apart(jnp.where(bodies.order[index] < own.order, index + count - 1, index))
-        shape = apart(bodies.shapes[..., index])
+        index = stored(jnp.where(bodies.order[index] < own.order, index + count - 1, index))
+        shape = stored(bodies.shapes[..., index])
         distance = chain_distance(own.shapes, shape)
-        leads = apart((key < _NO_KEY) & (distance < gap) & chains_touch(corridor, shape))
-        key = jnp.min(apart(jnp.where(keys > key[:, None], keys, _NO_KEY)), axis=1)
+        leads = stored((key < _NO_KEY) & (distance < gap) & chains_touch(corridor, shape))
+        key = jnp.min(stored(jnp.where(keys > key[:, None], keys, _NO_KEY)), axis=1)
         return key, jnp.where(leads, index, leader), jnp.where(leads, distance, gap)
 
     start = jnp.min(keys, axis=1), jnp.full(_BLOCK, NONE), nearer_than
@@ -94,7 +94,7 @@ def _nearest_first(
 
 
 def _block_of(values: Array, start: Int[Array, ""]) -> Array:
-    return apart(lax.dynamic_slice_in_dim(values, start, _BLOCK, axis=-1, allow_negative_indices=False))
+    return stored(lax.dynamic_slice_in_dim(values, start, _BLOCK, axis=-1, allow_negative_indices=False))
 
 
 def _bits(distance: Float[Array, "..."]) -> Int[Array, "..."]:

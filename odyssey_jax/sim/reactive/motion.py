@@ -16,9 +16,10 @@ from odyssey_jax.rules import Rules
 from odyssey_jax.sim import idm
 from odyssey_jax.sim.reactive import leaders, routes, strips
 from odyssey_jax.sim.reactive.fleet import Fleet, Slots
-from odyssey_jax.sim.reactive.slots import Packed, apart, pack
+from odyssey_jax.sim.reactive.slots import Packed, pack
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.fleet_tables import Rails
+from odyssey_jax.xla import stored
 
 _LAST = 2**31 - 1  # the order of a body that does not move with the fleet
 
@@ -66,7 +67,7 @@ def lead(
         order=jnp.pad(fleet.order, (1, len(obstacles.id)), constant_values=_LAST),
         ignores=jnp.pad(ignores, (1, len(obstacles.id))),
         bounds=jnp.concatenate([ego_box, strips.bounding_box(layout.footprints), standing], axis=-1),
-        shapes=jnp.concatenate(apart(shapes), axis=-1),
+        shapes=jnp.concatenate(stored(shapes), axis=-1),
     )
     column, gap = leaders.find(layout.corridor, bodies, stop_gap)
 
@@ -85,7 +86,7 @@ def move(fleet: Fleet, layout: Layout, ahead: Lead, rules: Rules, dt: Float[Arra
     accel = idm.acceleration(
         fleet.speed, routes.desired_speed(fleet, rules), ahead.gap, ahead.speed, rules.idm
     )
-    accel = apart(accel)
+    accel = stored(accel)
     return layout.moved.replace(
         active=fleet.active, speed=jnp.maximum(fleet.speed + dt * accel, 0), accel=accel
     )

@@ -13,9 +13,10 @@ from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.sim.reactive import routes, strips
 from odyssey_jax.sim.reactive.admission import SAME_WAY_COS
 from odyssey_jax.sim.reactive.fleet import Fleet, Slots
-from odyssey_jax.sim.reactive.slots import Packed, apart, count_true, expand, first_where, fold, row_of
+from odyssey_jax.sim.reactive.slots import Packed, count_true, expand, first_where, fold, row_of
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.fleet_tables import Rails
+from odyssey_jax.xla import stored
 
 STRIP_MARGIN_M = 0.5
 EXIT_GAP_M, EXIT_SPARE_M = (
@@ -44,17 +45,17 @@ class Passages(NamedTuple):
 def passages(fleet: Fleet, rails: Rails, lights: routes.Lights) -> Passages:
     """A passage lasts until the vehicle's rear has left the junction."""
     path, box = fleet.path, fleet.box
-    junction = apart(rails.junction[path.rail])
-    enter, leave = (path.start + arcs for arcs in jnp.moveaxis(apart(rails.crossing[path.rail]), -1, 0))
+    junction = stored(rails.junction[path.rail])
+    enter, leave = (path.start + arcs for arcs in jnp.moveaxis(stored(rails.crossing[path.rail]), -1, 0))
     is_driven = jnp.diff(path.start, axis=0, append=jnp.full_like(path.start[:1], jnp.inf)) > 0
     ahead = is_driven & (junction >= 0) & (leave > (fleet.arc - box.length / 2)[None])
     leg = first_where(ahead, jnp.broadcast_to(jnp.arange(len(ahead))[:, None], ahead.shape))
-    own, entry = apart((row_of(junction, jnp.maximum(leg, 0)), row_of(enter, jnp.maximum(leg, 0))))
+    own, entry = stored((row_of(junction, jnp.maximum(leg, 0)), row_of(enter, jnp.maximum(leg, 0))))
     through = ahead & (junction == own[None])
-    exit_arc = apart(fold(lax.max, jnp.where(through, leave, entry[None])))
+    exit_arc = stored(fold(lax.max, jnp.where(through, leave, entry[None])))
 
     signal = rails.signal[path.rail]
-    lit = apart(
+    lit = stored(
         fleet.active & (count_true(through & (signal >= 0) & ~routes.are_dark(lights, rails)[signal]) > 0)
     )
     managed = fleet.active & (leg >= 0) & ~anyone(lit[:, None] & (own[:, None] == own[None]))
@@ -63,10 +64,10 @@ def passages(fleet: Fleet, rails: Rails, lights: routes.Lights) -> Passages:
         entry[None]
         + np.linspace(0, 1, strips.PIECES + 1, dtype=np.float32)[:, None] * (exit_arc - entry)[None]
     )
-    x, y, heading, _ = apart(jax.vmap(lambda arc: path.locate(rails, arc))(arcs))
+    x, y, heading, _ = stored(jax.vmap(lambda arc: path.locate(rails, arc))(arcs))
     cos, sin, width = jnp.cos(heading[-1]), jnp.sin(heading[-1]), box.width + 2 * STRIP_MARGIN_M
     reach, dx, dy = EXIT_GAP_M + (box.length + EXIT_SPARE_M) / 2, x[-1] - x[0], y[-1] - y[0]
-    return apart(
+    return stored(
         Passages(
             managed=managed,
             entry=entry,
@@ -90,7 +91,7 @@ def conflicts(ways: Passages) -> Pairs:
     shared = 2 * count_true(covered) >= strips.PIECES
     follows = _agree(*expand(ways.direction, 1), *expand(ways.direction, 0)) & (shared | shared.T)
     touch = strips.chains_touch(ways.strip[..., None], ways.strip[:, :, None])
-    return apart(touch & ~follows & ~jnp.eye(len(touch), dtype=bool))
+    return stored(touch & ~follows & ~jnp.eye(len(touch), dtype=bool))
 
 
 def held_by_exit(ways: Passages, fleet: Fleet, parked: Mask, reserved: Mask, ego: Boxes) -> Mask:
@@ -120,12 +121,12 @@ def ego_holds(ways: Passages, box: Boxes, ego: Ego) -> tuple[Mask, Mask]:
         (ego.center_speed <= STOPPED_MPS) & (seen.x >= -WAIVER_BACK_M) & (jnp.abs(seen.y) <= WAIVER_ASIDE_M)
     )
     follows = (seen.cos >= SAME_WAY_COS) & (separation(sweep, box) <= 0)
-    return fold(lax.min, separation(apart(sweep), Boxes(*ways.strip))) <= 0, (seen.x < 0) & (waits | follows)
+    return fold(lax.min, separation(stored(sweep), Boxes(*ways.strip))) <= 0, (seen.x < 0) & (waits | follows)
 
 
 def anyone(pairs: Pairs) -> Mask:
     """Whether it is true of some other vehicle."""
-    return apart(jnp.any(apart(pairs), axis=0))
+    return stored(jnp.any(stored(pairs), axis=0))
 
 
 def _agree(cos: Array, sin: Array, other_cos: Array, other_sin: Array) -> Array:

@@ -1,30 +1,30 @@
 """How a vehicle chooses its next lane."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Int8
 
 from odyssey_jax.geometry.frames import norm
-from odyssey_jax.loops import any_in_batch
 from odyssey_jax.rules import Rules
 from odyssey_jax.scene.types import Light
 from odyssey_jax.sim.reactive.fleet import Fleet, Path, Slots
-from odyssey_jax.sim.reactive.slots import apart, blend, count_true, first_where, fold
+from odyssey_jax.sim.reactive.slots import blend, count_true, first_where, fold
 from odyssey_jax.world.fleet_tables import INTENT_FIT_M, INTENT_MARGIN_M, RUNS_PER_WORD, Intents, Rails
+from odyssey_jax.xla import any_in_batch, marked, stored
 
 Lights = Int8[Array, " signals"]
 
 
 def as_traffic_sees(lights: Lights, rails: Rails) -> Lights:
     """A junction whose listed lights are all unknown counts as green."""
-    return apart(jnp.where(are_dark(lights, rails), jnp.int8(Light.GREEN), lights))
+    return stored(jnp.where(are_dark(lights, rails), jnp.int8(Light.GREEN), lights))
 
 
 def are_dark(lights: Lights, rails: Rails) -> Bool[Array, " signals"]:
     """Whether all the lights of each signal's junction are unknown."""
     junction = rails.signal_junction
-    return (junction >= 0) & (jax.ops.segment_max(lights, junction, len(lights))[junction] == Light.UNKNOWN)
+    lit = marked(junction, (junction >= 0) & (lights != Light.UNKNOWN), len(lights))
+    return (junction >= 0) & ~lit[junction]
 
 
 def light_of(rail: Int[Array, "..."], rails: Rails, lights: Lights) -> Int8[Array, "..."]:
@@ -75,11 +75,11 @@ def _choose(
     last: Int[Array, " slots"], run: Int[Array, " slots"], rails: Rails, intents: Intents, lights: Lights
 ) -> Int[Array, " slots"]:
     """The open successor that the log took, else the straightest that is not red, else -1."""
-    options = apart(rails.successors[last].T)
-    light, signalled = apart((light_of(options, rails, lights), rails.signalled[options]))
+    options = stored(rails.successors[last].T)
+    light, signalled = stored((light_of(options, rails, lights), rails.signalled[options]))
     allowed = (options >= 0) & ~(signalled & (light == Light.UNKNOWN))
-    distance = apart(jnp.where(allowed, _logged_distances(intents, rails.lane[last], run), jnp.inf))
-    best = apart(fold(lax.min, distance))[None]
+    distance = stored(jnp.where(allowed, _logged_distances(intents, rails.lane[last], run), jnp.inf))
+    best = stored(fold(lax.min, distance))[None]
     rivals = distance < best + INTENT_MARGIN_M
     clear = (best <= INTENT_FIT_M) & (count_true(rivals)[None] == 1)
     return first_where(jnp.where(clear, rivals, allowed & (light != Light.RED)), options)

@@ -11,8 +11,9 @@ from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.sim.reactive.fleet import Fleet, Slots
-from odyssey_jax.sim.reactive.slots import Packed, apart, expand, fold, pack
+from odyssey_jax.sim.reactive.slots import Packed, expand, fold, pack
 from odyssey_jax.world.fleet_tables import Rails
+from odyssey_jax.xla import stored
 
 CHORDS = 12  # of a corridor. A straight lane takes one, and a turn at a junction about six
 PIECES = 4  # of a footprint's strip
@@ -33,17 +34,17 @@ class Outline(NamedTuple):
             jnp.minimum(arc, jnp.broadcast_to(self.arc[-1], arc.shape))[None] for arc in (start, end)
         )
         shares = np.linspace(0, 1, PIECES + 1, dtype=np.float32).reshape(-1, *[1] * (start.ndim - 1))
-        arc, span = apart((start + shares * (end - start), jnp.diff(self.arc, axis=0)))
+        arc, span = stored((start + shares * (end - start), jnp.diff(self.arc, axis=0)))
         leading = tuple(range(1, arc.ndim))
         share = jnp.clip(
             arc[None] - jnp.expand_dims(self.arc[:-1], leading), 0, jnp.expand_dims(span, leading)
         )
 
         def along(values: Points) -> Array:
-            slope = jnp.expand_dims(apart(jnp.diff(values, axis=0) / jnp.maximum(span, 1e-6)), leading)
+            slope = jnp.expand_dims(stored(jnp.diff(values, axis=0) / jnp.maximum(span, 1e-6)), leading)
             return sum(jnp.unstack(share * slope), jnp.broadcast_to(values[0], arc.shape))
 
-        return apart((along(self.x), along(self.y)))
+        return stored((along(self.x), along(self.y)))
 
 
 def outline(fleet: Fleet, rails: Rails) -> Outline:
@@ -54,16 +55,16 @@ def outline(fleet: Fleet, rails: Rails) -> Outline:
         reached = path.first_knot[leg][None] <= knot
         start = jnp.where(reached, path.start[leg][None], start)
         shift = jnp.where(reached, path.knot_shift[leg][None], shift)
-    last = apart(rails.last_knot[path.rail[-1:]])
-    row, start = apart((jnp.where(reached, jnp.minimum(knot + shift, last), knot + shift), start))
-    x, y, arc = jnp.moveaxis(apart(rails.knots[row]), -1, 0)
-    return apart(Outline(x, y, start + arc))
+    last = stored(rails.last_knot[path.rail[-1:]])
+    row, start = stored((jnp.where(reached, jnp.minimum(knot + shift, last), knot + shift), start))
+    x, y, arc = jnp.moveaxis(stored(rails.knots[row]), -1, 0)
+    return stored(Outline(x, y, start + arc))
 
 
 def chain(x: Array, y: Array, width: Slots) -> Packed:
     """A box from each point to the next. One without length has a negative width, and touches nothing."""
     dx, dy = jnp.diff(x, axis=0), jnp.diff(y, axis=0)
-    length = apart(norm(dx, dy))
+    length = stored(norm(dx, dy))
     width = jnp.where(length > 1e-3, jnp.broadcast_to(width, length.shape), -FAR)
     cos, sin = ratio(dx, length, if_zero=1.0), ratio(dy, length)
     return pack(Boxes(x[:-1] + dx / 2, y[:-1] + dy / 2, cos, sin, length, width))
@@ -72,7 +73,7 @@ def chain(x: Array, y: Array, width: Slots) -> Packed:
 def corridor(line: Outline, fleet: Fleet) -> Packed:
     """The path from each vehicle's centre on, as wide as the vehicle."""
     ahead, box = line.arc > fleet.arc[None], fleet.box
-    x, y = apart((jnp.where(ahead, line.x, box.x[None]), jnp.where(ahead, line.y, box.y[None])))
+    x, y = stored((jnp.where(ahead, line.x, box.x[None]), jnp.where(ahead, line.y, box.y[None])))
     return chain(x, y, box.width)
 
 
@@ -87,7 +88,7 @@ def footprints(
     front = jnp.minimum(arc + size.length[None] / 2 + headway_s * speed, end)
     strip = chain(*line.sample(jnp.minimum(arc, end), front), size.width)
     bodies = jnp.concatenate([pack(fleet.box)[:, None] for fleet in fleets], axis=1)
-    return apart(jnp.concatenate([apart(bodies[:, None]), strip], axis=1))
+    return stored(jnp.concatenate([stored(bodies[:, None]), strip], axis=1))
 
 
 def bounding_box(footprints: Float[Array, "6 boxes fleets slots"]) -> Packed:
@@ -102,7 +103,7 @@ def bounding_box(footprints: Float[Array, "6 boxes fleets slots"]) -> Packed:
         reach = jnp.where(
             real[:, :, None], sides[None, None] * centre[:, :, None] + size[:, :, None] / 2, -FAR
         )
-        high, low = apart(fold(lax.max, reach, 2))
+        high, low = stored(fold(lax.max, reach, 2))
         return (high - low) / 2, high + low
 
     (x, length), (y, width) = span(seen.x, length), span(seen.y, width)
@@ -121,7 +122,7 @@ def chain_distance(a: Packed, b: Packed) -> Float[Array, "..."]:
     square = jnp.minimum(_corner_square(one, other), _corner_square(other, one))
     square = jnp.where(separation(one, other) > 0, square, 0)
     square = fold(lax.min, jnp.where(jnp.minimum(one.width, other.width) < 0, FAR * FAR, square), 2)
-    return apart(jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0))
+    return stored(jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0))
 
 
 def _corner_square(box: Boxes, other: Boxes) -> Float[Array, "..."]:

@@ -15,10 +15,11 @@ from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.sim import replay
 from odyssey_jax.sim.reactive import admission, junctions, leaders, motion, routes
 from odyssey_jax.sim.reactive.fleet import Fleet, Path
-from odyssey_jax.sim.reactive.slots import apart, expand, join, pack
+from odyssey_jax.sim.reactive.slots import expand, join, pack
 from odyssey_jax.world.bodies import Actors
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import marked, stored
 
 DEAD_END_M = 0.5  # a vehicle leaves when its front is this near the end of the map
 OVERLAP_DEPTH_M = 1e-3  # what float32 can tell from touching
@@ -43,7 +44,7 @@ class Reactive(struct.PyTreeNode):
 
     def init(self, world: World, rules: Rules, now: Moment) -> tuple[Memory, Actors]:
         """The memory and the actors at tick 0."""
-        fleet, dropped = _hand_off_fleet(world), jnp.zeros(world.capacity("tracks"), bool)
+        fleet, dropped = _hand_off_fleet(world), replay.none_dropped(world)
         logged, spawns = _logged_actors(world, now)
         dropped, logged = replay.gate(dropped, logged, spawns, now.ego.box, _gate_rules(world, rules))
         stall = jnp.full((3, len(fleet.arc)), -1.0)
@@ -72,7 +73,7 @@ def _drive(
     """Remove, admit and move vehicles. They see the ego before its own move. The last result is overflow."""
     tables, ego, dropped = world.reactive, now.previous_ego, memory.dropped
     obstacles, _ = replay.play(tables.obstacles, world, now, world.capacity("obstacles"))
-    obstacles = obstacles.replace(present=obstacles.present & ~dropped[obstacles.id])
+    obstacles = obstacles.replace(present=obstacles.present & ~replay.is_dropped(dropped, obstacles.id))
     lights, due = routes.as_traffic_sees(now.lights, tables.rails), admission.due_now(world, now, rules.fleet)
 
     fleet, handing_off = memory.fleet, now.tick == WARMUP_TICKS
@@ -81,7 +82,10 @@ def _drive(
         active=jnp.where(handing_off, tables.hand_off.candidate >= 0, fleet.active & ~outlived)
     )
     fleet, waiting = admission.line_up(fleet, ~memory.spent, due, world, now)
-    gated, judged = apart(dropped[tables.candidates.track[fleet.candidate]]), fleet.active | waiting.held
+    gated, judged = (
+        stored(replay.is_dropped(dropped, tables.candidates.track[fleet.candidate])),
+        fleet.active | waiting.held,
+    )
     fleet = fleet.replace(active=fleet.active & ~gated)
 
     dt = jnp.where(now.tick > WARMUP_TICKS, DT, 0.0)
@@ -89,7 +93,7 @@ def _drive(
     layout = motion.lay_out(fleet, routed, tables.rails, rules, dt)
     joins, unfit = admission.admit(fleet, waiting, layout, obstacles, ego, rules)
     in_range = norm(fleet.box.x - ego.box.x, fleet.box.y - ego.box.y) <= rules.fleet.radius_m
-    fleet = routed.replace(active=apart(fleet.active & (joins | ~waiting.held) & in_range))
+    fleet = routed.replace(active=stored(fleet.active & (joins | ~waiting.held) & in_range))
 
     stop_gap = leaders.red_light_gap(fleet, layout.corridor, layout.footprint, tables.rails, lights)
     if (manager := memory.manager) is None:
@@ -106,7 +110,9 @@ def _drive(
 
     # One that leaves before its first move is over stays a candidate.
     spent = active | arrived | unfit | gated | ~(waiting.held | handing_off)
-    spent = memory.spent.at[jnp.where(judged, fleet.candidate, len(memory.spent))].set(spent, mode="drop")
+    spent = marked(fleet.candidate, judged & spent, len(memory.spent)) | (
+        memory.spent & ~marked(fleet.candidate, judged, len(memory.spent))
+    )
     stall = jnp.where(waiting.held[None], -1, stall)
     memory = memory.replace(fleet=fleet.replace(active=active), stall=stall, spent=spent, manager=manager)
     return memory, waiting, waiting.overflow | too_long | obstacles.overflow
@@ -149,8 +155,8 @@ def _without_overlapping(active: Mask, new: Mask, box: Boxes, logged: Actors, eg
     boxes, slots = lax.stop_gradient(pack(join(box, logged.box, expand(ego, 0)))), len(active)
 
     def vet(slot: Int[Array, ""], taken: Array) -> Array:
-        overlaps = separation(Boxes(*apart(boxes[:, slot])), Boxes(*boxes)) < -OVERLAP_DEPTH_M
-        return taken | (~jnp.any(apart(taken & overlaps)) & (jnp.arange(len(taken)) == slot))
+        overlaps = separation(Boxes(*stored(boxes[:, slot])), Boxes(*boxes)) < -OVERLAP_DEPTH_M
+        return taken | (~jnp.any(stored(taken & overlaps)) & (jnp.arange(len(taken)) == slot))
 
     return for_each(active & new, vet, jnp.concatenate([active & ~new, logged.present, jnp.ones(1, bool)]))[
         :slots
@@ -178,4 +184,4 @@ def _all_actors(logged: Actors, fleet: Fleet, world: World) -> Actors:
         present=fleet.active,
         overflow=None,  # type: ignore[arg-type]
     )
-    return apart(join(*apart((logged.replace(overflow=None), driven)))).replace(overflow=logged.overflow)
+    return stored(join(*stored((logged.replace(overflow=None), driven)))).replace(overflow=logged.overflow)

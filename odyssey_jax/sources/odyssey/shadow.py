@@ -9,11 +9,10 @@ import pandas as pd
 from jax import lax
 from jaxtyping import Array, Float
 
-from odyssey_jax.episode.prepare import prepare
+from odyssey_jax.episode.prepare import prepare, tables_of
 from odyssey_jax.episode.rollout import trace_ticks
 from odyssey_jax.episode.tables.frame import origin
 from odyssey_jax.episode.tick import advance_traffic, as_traffic, reset
-from odyssey_jax.errors import InputError
 from odyssey_jax.loops import select
 from odyssey_jax.rules import WARMUP_TICKS, Rules
 from odyssey_jax.scene.types import ActorKind, Scene
@@ -21,7 +20,7 @@ from odyssey_jax.sim import control
 from odyssey_jax.sources.odyssey.rollout import Rollout
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Traffic
-from odyssey_jax.world.sizes import SIZE_CLASSES
+from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import World
 
@@ -57,14 +56,15 @@ def _our_actors(scene: Scene, rollout: Rollout, rules: Rules) -> Actors:
     recording, frames = rollout.recording, len(rollout.recording.pose)
     xy, heading = recording.pose[:, :2] - origin(scene), recording.pose[:, 2]
     motion = np.column_stack([xy, heading, recording.speed, recording.accel, recording.yaw_rate])
-    for size in SIZE_CLASSES[SIZE_CLASSES.index(prepare(scene, rules=rules).size) :]:
+
+    def attempt(size: str) -> Actors | None:
         world = prepare(scene, rules=rules, size=size)
         frame = np.clip(np.arange(1, trace_ticks(world)) - WARMUP_TICKS, 0, frames - 1)
         actors = _follow(world, motion[frame].astype(np.float32), as_traffic(rollout.traffic), rules)
         actors = jax.tree.map(lambda values: np.asarray(values)[WARMUP_TICKS - 1 :][:frames], actors)
-        if not actors.overflow.any():
-            return actors
-    raise InputError(f"scene {scene.name!r} shows more actors at once than any size class holds")
+        return None if actors.overflow.any() else actors
+
+    return without_overflow(tables_of(scene, rules).size, attempt, f"the rollout of {scene.name!r}")
 
 
 @jax.jit

@@ -2,28 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Bool, Int8, UInt32
+from jaxtyping import Bool, UInt32
 
+from odyssey_jax.engine.failures import Failure
+from odyssey_jax.engine.view import Truth
 from odyssey_jax.errors import InputError
-from odyssey_jax.runner.records import Failure
 from odyssey_jax.scene.types import Scene
-from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.cameras import Cameras
 from odyssey_jax.world.interfaces import Observation
-
-# The outcome of an episode whose planner lost its memory through no fault of that episode. It starts again.
-ABORTED = Failure("aborted", "the planner lost its memory")
-
-
-class Truth(NamedTuple):
-    """The world itself on one tick, in the World's frame: what an adapter works from."""
-
-    ego: Ego
-    actors: Actors
-    lights: Int8[Array, "*rows signals"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,8 +40,8 @@ class HostPlanner:
     ...         plans[:, :, 0] = 8.0 * self.plan_dt * np.arange(1, 9)
     ...         return memory, plans
 
-    If `plan` raises, it is called again with the same memory and fewer active rows, until the rows that
-    cause the exception are known. Only their episodes fail.
+    If `plan` raises, only the episodes that cause the exception fail. The others drive as if it had never
+    happened, also if `plan` changes its memory in place.
     """
 
     plan_dt: float = 0.5  # s between the poses of a plan

@@ -1,0 +1,1 @@
+"""Batches of episodes on a device: kept programs, the bank of scenes, the Pool and its Policy."""

@@ -1,0 +1,136 @@
+"""The world's side of a pool: rows of episodes that start, step and are scored. It holds no planner code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from odyssey_jax import xla
+from odyssey_jax.engine import rows as programs
+from odyssey_jax.engine.bank import Bank, SceneTables
+from odyssey_jax.engine.packing import Packed
+from odyssey_jax.engine.programs import Programs
+from odyssey_jax.engine.rows import Orders, Rows, Setup
+from odyssey_jax.engine.view import View
+from odyssey_jax.loops import take
+from odyssey_jax.metrics.score import Score
+from odyssey_jax.rules import Rules
+from odyssey_jax.sim.replay import Replay
+from odyssey_jax.world.interfaces import Traffic
+from odyssey_jax.world.lanes import LANE_MAP_INPUTS
+from odyssey_jax.world.state import Trace
+
+
+class Simulator:
+    """Rows of one size class and kind of traffic. A call leaves alone the rows that it is not for."""
+
+    def __init__(
+        self,
+        size: str,
+        rules: Rules,
+        traffic: Traffic,
+        width: int,
+        *,
+        inputs: tuple[str, ...],
+        extras: tuple[str, ...] = (),
+        scored: bool = True,
+    ) -> None:
+        self.size, self.width = size, width
+        self._setup = Setup(jax.tree.structure(rules), inputs, extras, scored)
+        with jax.enable_x64(False):
+            self._traffic = jax.tree.map(jnp.asarray, traffic)
+        self._programs, self._ready = Programs(programs.__name__), dict[Any, Callable[..., Any]]()
+        self._bank: Bank | None = None
+        self._rows: Rows | None = None
+        self._scene = np.zeros(width, np.int32)
+        self._rules = np.tile(_leaves(rules), (width, 1))
+        self._placed, self._fresh = np.zeros(width, bool), np.zeros(width, bool)
+
+    @property
+    def view(self) -> Packed[View]:
+        """Of every row. One that has ended keeps its last. It lasts until the next `start` or `step`."""
+        assert self._rows is not None
+        return self._rows.view
+
+    def ends(self) -> Int[np.ndarray, " rows"]:
+        """The `End` of each row. It waits for the device."""
+        assert self._rows is not None
+        return np.array(self._rows.status)[:, 0]
+
+    def place(self, row: int, scene: SceneTables, rules: Rules) -> None:
+        """Put a new episode in a row. It begins with the next `start`."""
+        unread: dict[str, Any] = {"lane_map": None} if LANE_MAP_INPUTS.isdisjoint(self._setup.inputs) else {}
+        load, self._placed[row] = scene.load, False
+        scene = scene._replace(load=lambda: load().replace(**unread))
+        self._bank = self._bank or Bank(scene.load(), self.size, self.width)
+        jax.block_until_ready(self._rows)
+        self._scene[row] = self._bank.place(scene, set(self._scene[self._placed].tolist()))
+        self._rules[row], self._placed[row], self._fresh[row] = _leaves(rules), True, True
+
+    def start(self) -> Bool[np.ndarray, " rows"]:
+        """Bring the episodes that were placed to tick 0, and say which rows those are."""
+        fresh, self._fresh = self._fresh, np.zeros(self.width, bool)
+        if fresh.any():
+            # A row that has never had an episode gets one that has ended, so that its view makes sense.
+            scene = np.where(self._placed, self._scene, self._scene[fresh][0])
+            orders = Orders(fresh | (self._rows is None), ~fresh, scene, self._rules.copy())
+            self._rows = self._call(programs.start, self._setup, self._rows or self._blank(orders), orders)
+        return fresh
+
+    def step(self, plans: Any, plan_dt: float) -> None:
+        """One tick of every running episode, with plans (rows, poses, 3) in float32."""
+        self._rows = self._call(
+            programs.step, (self._setup, plan_dt), self._rows, plans, variant=(plans.shape, plan_dt)
+        )
+
+    def score(self, rows: Sequence[int]) -> list[tuple[Trace, Score]]:
+        """Of episodes that have ended, on the host. A Trace has sketches of the plans, and no vehicles."""
+        # Scoring is made of short loops. A CPU runs them one episode at a time, an accelerator in bulk.
+        group, scored = self.group, []
+        for first in range(0, len(rows), group):
+            chosen = np.array(rows[first : first + group], np.int32)
+            episodes = self._call(programs.ended, None, self._rows, np.resize(chosen, group), donate=())
+            if "score" not in self._ready:
+                self._ready["score"] = self._programs.compiled(programs.score, None, episodes)
+            with jax.debug_nans(False):
+                found = jax.device_get(self._ready["score"](episodes))
+            scored += [take(found, place).unpacked() for place in range(len(chosen))]
+        return scored
+
+    @property
+    def group(self) -> int:
+        """How many episodes are scored at once."""
+        return 1 if xla.for_cpu() else -(-self.width // 4)
+
+    def _call(
+        self,
+        function: Callable,
+        static: Any,
+        *given: Any,
+        variant: Any = None,
+        donate: tuple[int, ...] = (2,),
+    ) -> Any:
+        assert self._bank is not None
+        scenes, key = self._bank.scenes, (function, self._bank.room, variant)
+        if key not in self._ready:
+            self._ready[key] = self._programs.compiled(
+                function, static, scenes, self._traffic, *given, donate=donate
+            )
+        return self._ready[key](scenes, self._traffic, *given)
+
+    def _blank(self, orders: Orders) -> Rows:
+        assert self._bank is not None
+        shapes = self._programs.shapes(programs.blank, self._setup, self._bank.scenes, self._traffic, orders)
+        return self._programs.compiled(programs.zeros, shapes)()
+
+
+def is_reactive(traffic: Traffic) -> bool:
+    """Whether it may read `World.reactive`. A user's own may be built on ours."""
+    return not isinstance(traffic, Replay)
+
+
+def _leaves(rules: Rules) -> Float[np.ndarray, " leaves"]:
+    return np.array(jax.tree.leaves(rules), np.float32)
