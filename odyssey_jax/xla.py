@@ -32,6 +32,7 @@ _CPU_OPTIONS: dict[str, Any] = {
 # With its loops and branches in a CUDA graph, a tick never waits for the host.
 _CUDA_OPTIONS = {"xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL"}
 
+_ALL_PAIRS = 2**16  # so many comparisons cost less than a scatter
 _BLOCK = 16  # 32-bit lanes in the widest vector of a CPU
 
 _target = jax.make_user_context(None)  # part of the key of every `jit`
@@ -141,16 +142,35 @@ def shortcut(applies: Callable[[], Bool[Array, ""]], quick: Callable[[], T], who
 
 def up_to(count: Int[Array, ""], compute: Callable[[Int[Array, " n"]], T], size: int) -> T:
     """`compute(jnp.arange(size))`, of which only the first `count` entries matter. Others may be zero."""
-    if not in_kernel() or size % _BLOCK:
+    if not in_kernel() or size < _BLOCK:
         return compute(jnp.arange(size))
     shapes = jax.eval_shape(compute := jax.jit(compute, inline=True), jnp.arange(_BLOCK))
 
     def block(number: Array, found: T) -> T:
-        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=number * _BLOCK, axis=0)
-        return jax.tree.map(put, found, compute(number * _BLOCK + jnp.arange(_BLOCK)))
+        start = jnp.minimum(number * _BLOCK, size - _BLOCK)
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, found, compute(start + jnp.arange(_BLOCK)))
 
     zeros = jax.tree.map(lambda part: jnp.zeros((size, *part.shape[1:]), part.dtype), shapes)
     return lax.fori_loop(0, -(-jnp.minimum(count, size) // _BLOCK), block, zeros)
+
+
+def rows_where(
+    mask: Bool[Array, " n"], compute: Callable[[Int[Array, ""]], Array], otherwise: Array
+) -> Array:
+    """`compute(index)` for each true index, and `otherwise` in the other rows."""
+    index = jnp.arange(len(mask))
+    if not in_kernel():
+        return jnp.where(mask[:, None], jax.vmap(compute)(index), otherwise[None])
+
+    def visit(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, rows = carry
+        return first_true(mask & (index > row)), lax.dynamic_update_index_in_dim(
+            rows, stored(compute(row)), row, 0
+        )
+
+    start = first_true(mask), jnp.tile(otherwise, (len(mask), 1))
+    return lax.while_loop(lambda carry: carry[0] < len(mask), visit, start)[1]
 
 
 def first_true(mask: Bool[Array, " n"]) -> Int[Array, ""]:
@@ -203,6 +223,8 @@ def smallest(
 def marked(index: Int[Array, "*n"], flag: Bool[Array, "*n"], size: int) -> Bool[Array, " size"]:
     """Which of so many places some index with a true flag points to."""
     index = jnp.where(flag, index, size).ravel()
+    if len(index) * size <= _ALL_PAIRS:
+        return jnp.max(jnp.where(stored(index)[None] == jnp.arange(size)[:, None], 1, 0), axis=1) > 0
     if not in_kernel():
         return jnp.zeros(size, bool).at[index].set(True, mode="drop")
     index = stored(index)

@@ -64,7 +64,7 @@ CAPACITIES = {
     # What only the episode decides. One that runs out ends as OVERFLOW, and is run again in the next class.
     "slots": (192, 192, 640, 2048),
     "fleet": (48, 64, 192, 512),  # with the vehicles that wait to join it
-    "obstacles": (31, 31, 255, 1535),  # with the ego, a whole number of vectors
+    "obstacles": (95, 95, 255, 1535),  # with the ego, a whole number of vectors
     "legs": (12, 12, 24, 64),
     "contacts": (64, 64, 256, 2048),
     "samples": (256, 512, 1024, 8192),

@@ -15,7 +15,7 @@ from odyssey_jax.sim.reactive.routes import Lights, light_of
 from odyssey_jax.sim.reactive.slots import Packed, first_where
 from odyssey_jax.sim.reactive.strips import chain_distance, chains_touch
 from odyssey_jax.world.fleet_tables import REMEMBERED_LEGS, Rails
-from odyssey_jax.xla import last_true, one_by_one, stored
+from odyssey_jax.xla import last_true, one_by_one, rows_where, stored
 
 NONE = -1
 _BLOCK = 16  # vehicles that search together
@@ -72,12 +72,21 @@ def _nearest_first(
         stored(jax.tree.map(lambda values: _block_of(values, first_body), bodies)),
         len(bodies.present),
     )
-    body, own_body = jnp.arange(count)[None], first_body + jnp.arange(_BLOCK)[:, None]
-    near = chains_touch(corridor[..., None], bodies.bounds[:, None, None])
-    near &= bodies.present[None] & own.present[:, None] & (body != own_body) & (body != own.ignores[:, None])
-    least = jnp.maximum(separation(Boxes(*own.bounds[..., None]), Boxes(*bodies.bounds[:, None])), 0)
-    # With the index in the low bits of the distance, one integer minimum finds both.
-    keys = stored(jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY))
+    own_body = first_body + jnp.arange(_BLOCK)
+
+    def key_of(body: Int[Array, ""]) -> Int[Array, " block"]:
+        bounds = stored(bodies.bounds[:, body])
+        near = (
+            chains_touch(corridor, bounds[:, None, None])
+            & own.present
+            & (body != own_body)
+            & (body != own.ignores)
+        )
+        least = jnp.maximum(separation(Boxes(*own.bounds), Boxes(*bounds)), 0)
+        # With the index in the low bits of the distance, one integer minimum finds both.
+        return jnp.where(near, _bits(least) >> _INDEX_BITS << _INDEX_BITS | body, _NO_KEY)
+
+    keys = stored(rows_where(bodies.present, key_of, jnp.full(_BLOCK, _NO_KEY)))
 
     def test(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         key, leader, gap = carry
@@ -86,10 +95,10 @@ def _nearest_first(
         shape = stored(bodies.shapes[..., index])
         distance = chain_distance(own.shapes, shape)
         leads = stored((key < _NO_KEY) & (distance < gap) & chains_touch(corridor, shape))
-        key = jnp.min(stored(jnp.where(keys > key[:, None], keys, _NO_KEY)), axis=1)
+        key = jnp.min(stored(jnp.where(keys > key[None], keys, _NO_KEY)), axis=0)
         return key, jnp.where(leads, index, leader), jnp.where(leads, distance, gap)
 
-    start = jnp.min(keys, axis=1), jnp.full(_BLOCK, NONE), nearer_than
+    start = jnp.min(keys, axis=0), jnp.full(_BLOCK, NONE), nearer_than
     return lax.while_loop(lambda carry: jnp.any(carry[0] < _bits(carry[2])), test, start)[1:]
 
 
