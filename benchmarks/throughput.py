@@ -13,24 +13,16 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 import tyro
-from odyssey_jax.runner.pool import Pool
 
 import odyssey_jax as oj
-from odyssey_jax.engine.pool import default_width
-from odyssey_jax.episode.cache import keep_compilations
-from odyssey_jax.episode.prepare import padded, tables_of
-from odyssey_jax.episode.tick import as_traffic
-from odyssey_jax.runner.planner_lookup import resolve_planner
 from odyssey_jax.sources.procedural import procedural_scene
 from tests.parity.twins import habits, reference_row
-
-RULES = oj.Rules.official()
 
 Run = Callable[[], int]  # drives and scores some episodes, and returns their steps
 
@@ -58,27 +50,13 @@ def evaluated(case: Case, scenes: list[oj.Scene], folder: Path) -> Run:
     return lambda: int(oj.evaluate(case.planner, folder, **options).runs["steps"].sum())
 
 
-def pooled(case: Case, scenes: list[oj.Scene], _: Path) -> Run:
-    """One episode pool, fed with scenes that are already prepared."""
-    planner, traffic = resolve_planner(case.planner), as_traffic(case.traffic)
-    worlds = [padded(tables_of(scene, RULES), "standard") for scene in scenes]
-
-    def run() -> int:
-        pool, key = Pool(planner, RULES, traffic, case.width or default_width(planner)), jax.random.key(0)
-        started = (pool.add(number, worlds[number % len(worlds)], key) for number in range(case.episodes))
-        ended = itertools.chain(itertools.chain.from_iterable(started), pool.drain())
-        return sum(int(trace.steps) for _, trace, _ in ended)
-
-    return run
-
-
 def plain(case: Case, scenes: list[oj.Scene], _: Path) -> Run:
     """The float64 reference of the tests, with a route follower of its own, on the first scene."""
     steady = {"speed": 8.0, "offset": 0.0, "weave": 0.0, "lost_from": np.inf, "stop_from": np.inf}
     return lambda: reference_row(scenes[0], habits(0) | steady, traffic=case.traffic)["steps"]
 
 
-PATHS = {"evaluate": evaluated, "pool": pooled, "reference": plain}
+PATHS = {"evaluate": evaluated, "reference": plain}
 
 
 def timed(run: Run) -> tuple[int, float, float]:
@@ -87,17 +65,11 @@ def timed(run: Run) -> tuple[int, float, float]:
     return run(), time.process_time() - cpu, time.perf_counter() - wall
 
 
-def measure(case: Case, repeats: int, cold: bool) -> dict:
+def measure(case: Case, repeats: int) -> dict:
     """It runs in a process of its own, so that its cores and its peak memory are its own."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-case.cores :])
-    scenes, compiling = case.scenes(), []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: compiling.append(seconds * event.endswith("backend_compile_duration"))
-    )
+    scenes = case.scenes()
     with tempfile.TemporaryDirectory() as folder:
-        if cold:
-            jax.config.update("jax_compilation_cache_dir", str(Path(folder, ".programs")))
-        keep_compilations()
         run = PATHS[case.path](case, scenes, Path(folder))
         runs = [timed(run) for _ in range(1 if case.path == "reference" else 1 + repeats)]
     steps, cpu, wall = np.min(runs, axis=0)
@@ -107,7 +79,6 @@ def measure(case: Case, repeats: int, cold: bool) -> dict:
         "device": jax.devices()[0].device_kind,
         "steps/CPU-s": round(steps / cpu),
         "steps/s": round(steps / wall),
-        "compile_s": round(sum(compiling), 1),
         "first_run_s": round(runs[0][2], 1),
         "peak_MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }
@@ -116,13 +87,11 @@ def measure(case: Case, repeats: int, cold: bool) -> dict:
 def main(
     planner: str = "route",
     traffic: tuple[str, ...] = ("nr", "r"),
-    paths: tuple[Literal["evaluate", "pool"], ...] = ("evaluate",),
     widths: tuple[int, ...] = (),
     actors: tuple[int, ...] = (),
     cores: tuple[int, ...] = (1,),
     episodes: int = 128,
     repeats: int = 2,
-    cold: bool = False,
     out: Path | None = None,
 ) -> None:
     """Measure every combination, and the plain reference beside it. It needs Linux.
@@ -131,7 +100,6 @@ def main(
         widths: Of the pool. The default is the device's.
         actors: Live actors in procedural scenes. The default is the bundled scenes.
         repeats: Runs after the first. The best counts.
-        cold: Compile anew. Otherwise compile_s may be the time to read programs from the cache.
         out: A JSON file.
     """
     processor = re.search(r"model name\s*: (.*)|$", Path("/proc/cpuinfo").read_text())[1]
@@ -140,11 +108,11 @@ def main(
         "versions": f"Python {platform.python_version()}, JAX {jax.__version__}, NumPy {np.__version__}",
     }
     print(*(f"{name}: {value}" for name, value in about.items()), sep="\n", flush=True)
-    grid = itertools.product(paths, traffic, actors or [None], widths or [None], cores)
+    grid = itertools.product(["evaluate"], traffic, actors or [None], widths or [None], cores)
     cases = [Case(*values, planner, episodes) for values in grid]
     cases += [Case("reference", mode, actors[0] if actors else None, 1, 1, "plain", 1) for mode in traffic]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
-        rows = list(processes.map(measure, cases, itertools.repeat(repeats), itertools.repeat(cold)))
+        rows = list(processes.map(measure, cases, itertools.repeat(repeats)))
     print(pd.DataFrame(rows, dtype=object).fillna({"width": "default"}).to_string(index=False))
     if out:
         out.write_text(json.dumps(about | {"cases": rows}, indent=2))

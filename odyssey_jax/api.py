@@ -12,7 +12,7 @@ import pandas as pd
 from odyssey_jax.analysis import falsification
 from odyssey_jax.analysis.sensitivity import sensitivities_of
 from odyssey_jax.analysis.settings import traceable
-from odyssey_jax.analysis.slopes import Probe
+from odyssey_jax.analysis.slopes import Probe, program_for
 from odyssey_jax.analysis.smooth import check_options
 from odyssey_jax.analysis.sweeps import run_sweep
 from odyssey_jax.engine.failures import name_of
@@ -194,11 +194,13 @@ def _probes(
     for entry in entries:
         if entry.hash is None:
             entry.load()  # raises what is wrong with the file, before any time is spent
+    program = None
     for entry in entries:
         tables = tables_of(scene := entry.load(), rules)
+        program = program or program_for(planner, tables, rules)
         for react, model in modes.items():
             key = random_key(episode_key(operator.index(seed), entry.name, react))
-            yield scene, react, Probe(planner, tables, rules, model, key, **options)
+            yield scene, react, Probe(planner, tables, rules, model, key, program, **options)
 
 
 def _modes(traffic: Any) -> dict[str, Traffic]:

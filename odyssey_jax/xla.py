@@ -53,9 +53,16 @@ def as_accelerator() -> contextlib.AbstractContextManager:
     return _target("accelerator")
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
+def compiler_options(platform: str, *, quickly: bool = False) -> dict[str, Any]:
     """For a program that has `as_kernel`, `map_rows` or `update_rows` in it."""
-    return _CUDA_OPTIONS if platform == "gpu" else _CPU_OPTIONS if for_cpu() else {}
+    cpu = _CPU_OPTIONS | ({"xla_backend_optimization_level": 1} if quickly else {})
+    return _CUDA_OPTIONS if platform == "gpu" else cpu if for_cpu() else {}
+
+
+def is_debugging() -> bool:
+    """Whether the caller has asked JAX to run operations one by one."""
+    config: Any = jax.config
+    return config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
 
 
 def as_kernel(function: Callable[[T], U], argument: T, *, kernel: bool = True) -> U:

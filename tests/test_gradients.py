@@ -11,7 +11,7 @@ import pytest
 from pytest import approx
 
 import odyssey_jax as oj
-from odyssey_jax.analysis.slopes import OUTPUTS, Probe
+from odyssey_jax.analysis.slopes import OUTPUTS, Probe, program_for
 from odyssey_jax.analysis.smooth import FACTORS
 from odyssey_jax.episode.prepare import tables_of
 from odyssey_jax.rules import DT
@@ -75,7 +75,10 @@ CHARGED = {"slow", "graze", "walker", "over the edge", "caught by red", "late", 
 
 
 def probe(scene, planner, rules=RULES, **options):
-    return Probe(planner, tables_of(scene, rules), rules, Replay(), jax.random.key(0), **options)
+    tables = tables_of(scene, rules)
+    return Probe(
+        planner, tables, rules, Replay(), jax.random.key(0), program_for(planner, tables, rules), **options
+    )
 
 
 @pytest.mark.parametrize("case", CASES)

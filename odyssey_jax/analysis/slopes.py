@@ -1,6 +1,7 @@
 """One compiled program that differentiates an episode's smooth score by everything that can be varied."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from odyssey_jax.analysis.smooth import FACTORS, SmoothScore, smooth_drive
 from odyssey_jax.engine.failures import blaming
+from odyssey_jax.episode.cache import Recent
 from odyssey_jax.episode.prepare import padded
 from odyssey_jax.episode.rollout import begin, trace_ticks
 from odyssey_jax.episode.tick import check_plan
+from odyssey_jax.fingerprint import code_hash
 from odyssey_jax.geometry.frames import into_axes
 from odyssey_jax.rules import Rules
+from odyssey_jax.runner.configuration import program_hash
 from odyssey_jax.world.interfaces import Observation, Plan, Planner, Traffic
 from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
@@ -24,6 +28,8 @@ from odyssey_jax.xla import single_precision
 OUTPUTS = "surrogate", *FACTORS
 START = "ahead_m", "left_m", "heading_rad", "speed_mps"
 PLAN = "speed_mps", "yaw_rate_radps"
+
+_PROGRAMS: Recent[Callable[..., Any]] = Recent(2)  # each takes over ten thousand memory mappings
 
 
 class Knobs(NamedTuple):
@@ -52,6 +58,16 @@ class Slopes(NamedTuple):
     gradient: Knobs
 
 
+def program_for(planner: Planner, tables: World, rules: Rules) -> Callable[..., Any]:
+    """What a Probe runs. It is shared only with a planner that computes the same, whatever its class."""
+    with blaming(planner):
+        key = program_hash(planner, padded(tables, tables.size), rules), code_hash(__name__)
+    anew = functools.update_wrapper(functools.partial(_slopes), _slopes)
+    return _PROGRAMS.put(
+        key, _PROGRAMS.get(key) or single_precision(jax.jit(anew, static_argnames="truncation"))
+    )
+
+
 class Probe:
     """One episode, to be differentiated again and again."""
 
@@ -62,13 +78,14 @@ class Probe:
         rules: Rules,
         traffic: Traffic,
         key: PRNGKeyArray,
+        program: Callable[..., Any],
         *,
         temperature: float = 1.0,
         truncation: int | None = None,
     ) -> None:
         self._planner, self._tables, self._rules = planner, tables, rules
         self._run = functools.partial(
-            _slopes, traffic=traffic, key=key, temperature=np.float32(temperature), truncation=truncation
+            program, traffic=traffic, key=key, temperature=np.float32(temperature), truncation=truncation
         )
         self._world = jax.device_put(padded(tables, tables.size))
 
@@ -126,8 +143,6 @@ def _outputs(
     return found, trace.steps, trace.end
 
 
-@single_precision
-@functools.partial(jax.jit, static_argnames="truncation")
 @functools.partial(jax.grad, has_aux=True, allow_int=True)
 def _slopes(knobs: Knobs, weights: Weights, world: World, **options: Any) -> tuple[Array, tuple]:
     found, steps, end = _outputs(knobs, world, **options)

@@ -63,7 +63,7 @@ class HostPolicy(Policy[_Memory]):
                 memory.seeds[row] = episode.seed
         failures: dict[int, Failure] = {}
         answer = self._ask(memory, request, active)
-        if isinstance(answer, Exception) and active.sum() > 1:
+        if isinstance(answer, Exception) and not isinstance(answer, _NoCopyError) and active.sum() > 1:
             if memory.own is None or memory.copies:
                 failures = self._culprits(memory, request, active, answer)
                 active &= ~np.isin(np.arange(len(active)), list(failures))

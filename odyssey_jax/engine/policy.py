@@ -22,6 +22,7 @@ from odyssey_jax.loops import select
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sim.observation import without_cameras
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
+from odyssey_jax.xla import is_debugging
 
 Memory = TypeVar("Memory")
 Mask = Bool[np.ndarray, " rows"]
@@ -167,8 +168,7 @@ class JaxPolicy(Policy[_JaxMemory]):
             if key not in self._programs:
                 shapes = jax.eval_shape(begun, leaves, starts)
                 memory = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in jax.tree.leaves(shapes)]
-                debugging = jax.config.jax_disable_jit or jax.config.jax_debug_nans  # type: ignore[attr-defined]
-                program = jax.jit(plan) if debugging else traced(plan, leaves, memory, starts, *given)
+                program = jax.jit(plan) if is_debugging() else traced(plan, leaves, memory, starts, *given)
                 self._programs[key] = program, memory
             return self._programs[key]
 

@@ -59,13 +59,21 @@ class Programs:
         self._context = repr((code_hash(module), self.device.id, processor, versions, flags))
 
     def compiled(
-        self, function: Callable[..., Any], static: Any, *arguments: Any, donate: tuple[int, ...] = ()
+        self,
+        function: Callable[..., Any],
+        static: Any,
+        *arguments: Any,
+        donate: tuple[int, ...] = (),
+        quickly: bool = False,
     ) -> Callable[..., Any]:
-        """`function(static, *arguments)` as a program that takes arguments of these shapes."""
-        bound, options = _bound(function, static), xla.compiler_options(self.device.platform)
+        """`function(static, *arguments)` as a program that takes arguments of these shapes.
+
+        One that runs once an episode is better compiled `quickly`.
+        """
+        bound, options = _bound(function, static), xla.compiler_options(self.device.platform, quickly=quickly)
         if not is_ours(arguments):
             with _own_settings():
-                return traced(bound, *arguments, donate=donate, options=options)
+                return _undebugged(traced(bound, *arguments, donate=donate, options=options))
 
         def compile_() -> tuple[Any, Any]:
             with xla.outside_jax_cache():
@@ -76,7 +84,7 @@ class Programs:
             _Inspector(io.BytesIO(stored[0])).load()
             return serialize_executable.deserialize_and_load(*stored, self.device.client, [self.device])
 
-        return self._kept("program", function, static, arguments, compile_, load)
+        return _undebugged(self._kept("program", function, static, arguments, compile_, load))
 
     def shapes(self, function: Callable[..., Any], static: Any, *arguments: Any) -> Any:
         """`jax.eval_shape` of `function(static, *arguments)`."""
@@ -146,6 +154,16 @@ def is_ours(tree: Any) -> bool:
 
 def _bound(function: Callable[..., Any], static: Any) -> Callable[..., Any]:
     return functools.update_wrapper(functools.partial(function, static), function, ("__name__",), ())
+
+
+def _undebugged(program: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        if not xla.is_debugging():
+            return program(*arguments)
+        with _own_settings():
+            return program(*arguments)
+
+    return run
 
 
 @contextlib.contextmanager

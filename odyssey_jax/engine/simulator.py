@@ -23,6 +23,8 @@ from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.lanes import LANE_MAP_INPUTS
 from odyssey_jax.world.state import Trace
 
+_ROWS = (2,)  # their place among the arguments of a program, which changes them in place
+
 
 class Simulator:
     """Rows of one size class and kind of traffic. A call leaves alone the rows that it is not for."""
@@ -77,13 +79,19 @@ class Simulator:
             # A row that has never had an episode gets one that has ended, so that its view makes sense.
             scene = np.where(self._placed, self._scene, self._scene[fresh][0])
             orders = Orders(fresh | (self._rows is None), ~fresh, scene, self._rules.copy())
-            self._rows = self._call(programs.start, self._setup, self._rows or self._blank(orders), orders)
+            rows = self._rows or self._blank(orders)
+            self._rows = self._call(programs.start, self._setup, rows, orders, donate=_ROWS, quickly=True)
         return fresh
 
     def step(self, plans: Any, plan_dt: float) -> None:
         """One tick of every running episode, with plans (rows, poses, 3) in float32."""
         self._rows = self._call(
-            programs.step, (self._setup, plan_dt), self._rows, plans, variant=(plans.shape, plan_dt)
+            programs.step,
+            (self._setup, plan_dt),
+            self._rows,
+            plans,
+            variant=(plans.shape, plan_dt),
+            donate=_ROWS,
         )
 
     def score(self, rows: Sequence[int]) -> list[tuple[Trace, Score]]:
@@ -92,11 +100,10 @@ class Simulator:
         group, scored = self.group, []
         for first in range(0, len(rows), group):
             chosen = np.array(rows[first : first + group], np.int32)
-            episodes = self._call(programs.ended, None, self._rows, np.resize(chosen, group), donate=())
+            episodes = self._call(programs.ended, None, self._rows, np.resize(chosen, group))
             if "score" not in self._ready:
-                self._ready["score"] = self._programs.compiled(programs.score, None, episodes)
-            with jax.debug_nans(False):
-                found = jax.device_get(self._ready["score"](episodes))
+                self._ready["score"] = self._programs.compiled(programs.score, None, episodes, quickly=True)
+            found = jax.device_get(self._ready["score"](episodes))
             scored += [take(found, place).unpacked() for place in range(len(chosen))]
         return scored
 
@@ -105,21 +112,12 @@ class Simulator:
         """How many episodes are scored at once."""
         return 1 if xla.for_cpu() else -(-self.width // 4)
 
-    def _call(
-        self,
-        function: Callable,
-        static: Any,
-        *given: Any,
-        variant: Any = None,
-        donate: tuple[int, ...] = (2,),
-    ) -> Any:
+    def _call(self, function: Callable, static: Any, *given: Any, variant: Any = None, **options: Any) -> Any:
         assert self._bank is not None
-        scenes, key = self._bank.scenes, (function, self._bank.room, variant)
+        arguments, key = (self._bank.scenes, self._traffic, *given), (function, self._bank.room, variant)
         if key not in self._ready:
-            self._ready[key] = self._programs.compiled(
-                function, static, scenes, self._traffic, *given, donate=donate
-            )
-        return self._ready[key](scenes, self._traffic, *given)
+            self._ready[key] = self._programs.compiled(function, static, *arguments, **options)
+        return self._ready[key](*arguments)
 
     def _blank(self, orders: Orders) -> Rows:
         assert self._bank is not None

@@ -68,7 +68,7 @@ def redriven(
         world = padded(tables, size)
         states = np.pad(drive.states, [(0, trace_ticks(world) - ticks), (0, 0)], "edge")
         given = jax.tree.map(narrow, (world, rules, traffic, states, ticks))
-        replay = programs.compiled(_replay, _Look(look), *given)
+        replay = programs.compiled(_replay, _Look(look), *given, quickly=True)
         seen, overflow = take(jax.device_get(replay(*given)), slice(ticks))
         return None if overflow.any() else seen
 

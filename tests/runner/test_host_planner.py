@@ -1,8 +1,10 @@
 import argparse
+import dataclasses
 import enum
 import json
 import logging
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -47,7 +49,25 @@ def test_one_network_scores_alike_in_jax_and_pytorch(scenes, by_torch):
     np.testing.assert_allclose(*plans, atol=0.05)
 
 
-class Counting(TorchPlanner):
+class RowByRow(TorchPlanner):
+    """PyTorch rounds a row of a batch differently in each place."""
+
+    def plan(self, memory, batch):
+        rows = [
+            dataclasses.replace(
+                batch, obs=jax.tree.map(lambda a, row=row: np.array(a)[row : row + 1], batch.obs)
+            )
+            for row in range(WIDTH)
+        ]
+        return memory, torch.cat([TorchPlanner.plan(self, None, one)[1] for one in rows])
+
+
+@pytest.fixture(scope="module")
+def undisturbed(scenes):
+    return evaluate(RowByRow, scenes[:-1], width=WIDTH)
+
+
+class Counting(RowByRow):
     """Counts each row's ticks in its memory, ignores `active`, and raises for the batch if a row is fast."""
 
     def __init__(self, error):
@@ -71,7 +91,7 @@ class Counting(TorchPlanner):
     ("error", "status"),
     [(ValueError("too fast"), "model_fail"), (torch.OutOfMemoryError("full"), "infra_fail")],
 )
-def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scenes, by_torch, tmp_path):
+def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scenes, undisturbed, tmp_path):
     planner = Counting(error)
     results = evaluate(planner, [*scenes[:5], scenes[-1], *scenes[5:-1]], width=WIDTH, out=tmp_path)
     failure = results.runs.iloc[5]
@@ -80,7 +100,7 @@ def test_an_exception_fails_only_the_episode_that_causes_it(error, status, scene
     assert results.final == (status == "model_fail")
     assert "raise self._error" in (tmp_path / "tracebacks.txt").read_text()
     pd.testing.assert_frame_equal(
-        results.runs.drop(5).reset_index(drop=True), by_torch.runs, check_exact=True
+        results.runs.drop(5).reset_index(drop=True), undisturbed.runs, check_exact=True
     )
     assert set(planner._seeds) == {f"{scene.name}/nr" for scene in scenes}
     assert len(set(planner._seeds.values())) == len(scenes)

@@ -1,3 +1,4 @@
+import functools
 import warnings
 
 import gymnasium
@@ -8,6 +9,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import odyssey_jax as oj
+from odyssey_jax.world import sizes
 from tests.runner.drivers import Fragile
 
 ID = "odyssey_jax.training.gym:Odyssey-v0"
@@ -74,3 +76,18 @@ def test_the_vector_form_is_the_single_one_with_resets(scenes):
     obs, rewards, terminated, truncated, _ = many.step(np.stack([STRAIGHT, STRAIGHT]))
     assert obs["tick"][:, 0].tolist() == [0, ticks[1] + 1]
     assert (rewards[0], terminated[0], truncated[0]) == (0, False, False)
+
+
+def test_an_environment_that_overflows_goes_on_as_in_a_larger_class(scenes, monkeypatch):
+    def drive():
+        envs = gymnasium.make_vec(ID, 2, scenes=scenes[:3], inputs=("actors",))
+        envs.reset(seed=0)
+        first = np.stack([STRAIGHT, STRAIGHT * np.nan])  # so that the two episodes differ in age
+        steps = [envs.step(first if tick == 3 else np.stack([STRAIGHT] * 2))[:4] for tick in range(80)]
+        return steps, envs._world.size
+
+    roomy, size = drive()
+    monkeypatch.setitem(sizes.CAPACITIES, "samples", (8, *sizes.CAPACITIES["samples"][1:]))  # 30 m
+    tight, grown = drive()
+    assert (size, grown) == ("short", "standard")
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), tight, roomy)
