@@ -38,6 +38,7 @@ _AREAS = {
 class Stage(NamedTuple):
     """What all the episodes of one scene share."""
 
+    scene: Scene
     world: World  # not padded
     rules: Rules
     map: dict[str, Table]
@@ -46,10 +47,13 @@ class Stage(NamedTuple):
     @classmethod
     def of(cls, scene: Scene, rules: Rules) -> "Stage":
         """Prepare a scene, and draw its map."""
-        world, across = tables_of(scene, rules), _STOP_LINE_M * np.array([[-1], [1]]) * [-1, 1]
+        world, across = (
+            tables_of(scene, rules, reactive=False),
+            _STOP_LINE_M * np.array([[-1], [1]]) * [-1, 1],
+        )
         lines = _lines(pose[:2] + across * pose[:1:-1] for pose in np.asarray(world.stop_lines.pose))
         actors = {track.id: number for number, track in enumerate(scene.tracks)}
-        return cls(world, rules, _map(scene, rules) | {"stop_lines": lines}, actors)
+        return cls(scene, world, rules, _map(scene, rules) | {"stop_lines": lines}, actors)
 
 
 class _Moment(NamedTuple):
@@ -84,7 +88,7 @@ def episode_clip(stage: Stage, drive: Drive, traffic: Traffic | None) -> Clip:
         note = "Traffic of your own shows only in a report from the results that `evaluate` returned."
         return Clip(tuple(drive.origin), tables, note=note)
 
-    seen, bodies, opened, clearance_m = redriven(world, drive, rules, traffic, _Moment.of)
+    seen, bodies, opened, clearance_m = redriven(stage.scene, drive, rules, traffic, _Moment.of)
     tick, slot = np.nonzero(seen.actors_id >= 0)
     kind, *size = bodies[tick, :, slot].T
     boxes = np.column_stack([tick, seen.actors_id[tick, slot], kind, seen.actors[tick, slot], *size])

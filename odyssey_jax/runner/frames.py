@@ -53,16 +53,16 @@ def recorded_frames(
     scene: Scene, opened: Any, drive: Drive, rules: Rules, traffic: str | Traffic
 ) -> list[Frame]:
     """The Frames of a finished episode."""
-    snapshots = redriven(tables_of(scene, rules), drive, rules, as_traffic(traffic), Snapshot.of)
+    snapshots = redriven(scene, drive, rules, as_traffic(traffic), Snapshot.of)
     return [take(snapshots, tick).frame(scene, opened) for tick in range(len(drive.states))]
 
 
 def redriven(
-    tables: World, drive: Drive, rules: Rules, traffic: Traffic, look: Callable[[World, State], T]
+    scene: Scene, drive: Drive, rules: Rules, traffic: Traffic, look: Callable[[World, State], T]
 ) -> T:
     """What `look` sees on each tick. Results keep only the ego, so the traffic is driven again around it."""
     ticks, programs = len(drive.states), Programs(look.__module__)
-    tables = tables.replace(lane_map=None, reactive=tables.reactive if is_reactive(traffic) else None)
+    tables = tables_of(scene, rules, reactive=is_reactive(traffic)).replace(lane_map=None)
 
     def attempt(size: str) -> T | None:
         world = padded(tables, size)

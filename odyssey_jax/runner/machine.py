@@ -105,7 +105,7 @@ class Machine:
         else:
             ready = (Loader(rules).prepared(entry, reactive=False) for entry in samples)
             tables = next((one.tables for one in ready if isinstance(one, Prepared)), None)
-            world = tables and padded(tables.load(), tables.size)
+            world = None if tables is None else padded(tables.load(), tables.size)
             with blaming(planner):
                 code = "" if world is None else program_hash(planner, world, rules)
             parameters = plain(planner)
