@@ -145,9 +145,9 @@ def is_ours(tree: Any) -> bool:
     """Whether a pytree has only this package's types. A user's traffic brings code that no key covers."""
 
     def known(tree: jax.tree_util.PyTreeDef) -> bool:
-        node = tree.node_data()
-        home = "builtins" if node is None else node[0].__module__.partition(".")[0]
-        return home in ("builtins", "odyssey_jax") and all(map(known, tree.children()))
+        kind = tuple if (node := tree.node_data()) is None else node[0]
+        ours = kind in (tuple, list, dict, type(None)) or kind.__module__.partition(".")[0] == "odyssey_jax"
+        return ours and all(map(known, tree.children()))
 
     return known(jax.tree.structure(tree))
 

@@ -109,8 +109,12 @@ def judge_of(name: str, window: Callable[[], Window], metric: Metric, traffic: s
     key = f"{name} {metric.name} {traffic} {jax.default_backend()}"
     if (judge := _JUDGES.get(key)) is None:
         keep_compilations()
-        build = functools.partial(build_tables, metric=metric, reactive=traffic == "r")
-        tables = cached_tables(Tables, "windows", f"{key} {code_hash(__name__)}", lambda: build(window()))
+        tables = cached_tables(
+            Tables,
+            "windows",
+            f"{key} {code_hash(__name__)}",
+            lambda: build_tables(window(), metric, reactive=traffic == "r"),
+        )
         judge = _JUDGES.put(key, Judge(tables, metric))
     return judge
 
