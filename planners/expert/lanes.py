@@ -8,12 +8,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.geometry.frames import unwrap
+from odyssey_jax.loops import take
 from odyssey_jax.rules import EGO_WIDTH_M
 from odyssey_jax.scene.types import Light
 from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Path
 from odyssey_jax.world.interfaces import Observation
 from odyssey_jax.world.lanes import GUIDE_STEP_M
-from odyssey_jax.xla import first_true
+from odyssey_jax.xla import first_true, stored
 from planners.expert.parameters import Style
 
 LANES = 3  # the nearest three are the ego's own and its neighbours
@@ -56,7 +57,7 @@ def read_lanes(obs: Observation, style: Style) -> Lane:
     changes = obs.route_lanes_changes
     due = jnp.maximum(changes - jnp.min(jnp.where(changes >= 0, changes, changes.max())), 0)
     rows = obs.route_lanes, obs.route_lanes_mask, obs.route_lanes_reach, due.astype(jnp.float32)
-    return jax.vmap(lambda *row: _read_lane(obs, style, *row))(*(column[:LANES] for column in rows))
+    return stored(jax.vmap(lambda *row: _read_lane(obs, style, *row))(*(column[:LANES] for column in rows)))
 
 
 def _read_lane(
@@ -69,9 +70,11 @@ def _read_lane(
 ) -> Lane:
     index = jnp.arange(len(mask))
     last = jnp.maximum(jnp.sum(mask) - 1, 0)
-    x, y, heading, width, limit, connector = jnp.where(mask[:, None], points, points[last][None]).T
+    points = jnp.where(mask[:, None], points, stored(points[last])[None])
+    x, y, heading, width, limit, connector = stored(points.T)
     beyond = GUIDE_STEP_M * jnp.maximum(index - last, 0)
-    path = Path(x + beyond * jnp.cos(heading), y + beyond * jnp.sin(heading), unwrap(heading), GUIDE_STEP_M)
+    cos, sin = stored((jnp.cos(heading[-1]), jnp.sin(heading[-1])))
+    path = stored(Path(x + beyond * cos, y + beyond * sin, unwrap(heading), GUIDE_STEP_M))
     curvature = jnp.asarray(jnp.gradient(path.heading, GUIDE_STEP_M))
 
     limit = style.limit_share * jnp.where(limit > 0, limit, style.unknown_limit_mps)
@@ -103,7 +106,8 @@ def _read_lane(
 
 def _lights(obs: Observation, path: Path, in_junction: Bool[Array, ""]) -> _Lights:
     assert obs.signals is not None and obs.signals_light is not None
-    entry, exit_ = (path.locate(obs.signals[:, column], obs.signals[:, column + 1]) for column in (0, 3))
+    ends = path.locate(*jnp.concatenate([obs.signals[:, :2], obs.signals[:, 3:5]]).T)
+    entry, exit_ = take(ends, slice(len(obs.signals))), take(ends, slice(len(obs.signals), None))
     leads_here = (jnp.abs(exit_.aside) < ON_LANE_M) & (exit_.arc > jnp.maximum(entry.arc, -FRONT_M))
     on_path = leads_here & (jnp.abs(entry.aside) < ON_LANE_M)
     overrun = obs.speed * (REACTION_S + obs.speed / (2 * FIRM_BRAKING_MPS2)) + FRONT_M - entry.arc

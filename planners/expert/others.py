@@ -15,6 +15,7 @@ from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER
 from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Leads, Path, Place, coast, moved
 from odyssey_jax.world.interfaces import Observation
+from odyssey_jax.xla import stored
 from planners.expert.lanes import Lane
 
 STEP_S = 0.25
@@ -57,6 +58,27 @@ class Others(NamedTuple):
     present: Bool[Array, " actors"]
     avoidable: Bool[Array, " actors"]
 
+    @property
+    def steps(self) -> tuple[Values, Values, Values]:
+        """Their travel, their speed and the time that they have drifted, as each step of a drive starts."""
+        travel = jnp.concatenate([jnp.zeros_like(self.travel[:1]), self.travel[:-1]])
+        return stored(travel), self.speed, jnp.minimum(TIMES - STEP_S, DRIFT_FOR_S)
+
+
+class Encounters(NamedTuple):
+    """How the watched actors stand and move by one path."""
+
+    arc: Float[Array, " actors"]  # of the near end
+    share: Float[Array, " actors"]  # of its travel that is along the path
+    aside: Float[Array, " actors"]
+    drift: Float[Array, " actors"]  # to the left [m/s]
+    reach: Float[Array, " actors"]  # it is in the way while it is less far aside than this
+
+    def leads(self, travel: Values, speed: Values, drift_s: Values) -> Leads:
+        """Who is on the path at one row of `Others.steps`."""
+        in_the_way = jnp.abs(self.aside + self.drift * drift_s) < self.reach
+        return Leads(self.arc + self.share * travel, self.share * speed, in_the_way)
+
 
 def no_tracks(rows: int) -> Tracks:
     """The memory before the first tick."""
@@ -95,8 +117,8 @@ def watch(tracks: Tracks, obs: Observation, lanes: Lane) -> tuple[Others, Place]
     apart = jnp.abs(places.aside + jnp.clip(-places.aside, jnp.minimum(drift, 0), jnp.maximum(drift, 0)))
     rank = jnp.where(obs.actors_mask, jnp.min(apart, axis=0) + norm(x, y) / 8, jnp.inf)
     rows = lax.top_k(-lax.stop_gradient(rank), WATCHED)[1]
-    others = _forecast(*take((tracks, obs.actors, obs.actors_kind, obs.actors_mask), rows))
-    places = take(places, (slice(None), rows))
+    others = stored(_forecast(*stored(take((tracks, obs.actors, obs.actors_kind, obs.actors_mask), rows))))
+    places = stored(take(places, (slice(None), rows)))
     passes = _passes(others, take(places, 0), take(lanes, 0))
     return others._replace(avoidable=others.avoidable & ~passes), places
 
@@ -109,14 +131,14 @@ def _forecast(
 ) -> Others:
     """Everyone keeps their acceleration and their turn for a while, and then goes straight on."""
     x, y, heading, vx, vy, length, width = actors.T
-    now = Boxes(x, y, jnp.cos(heading), jnp.sin(heading), length, width)
+    now = stored(Boxes(x, y, jnp.cos(heading), jnp.sin(heading), length, width))
     moving = tracks.speed > MOVING_MPS
     course = jnp.where(moving, jnp.arctan2(vy, jnp.where(moving, vx, 1.0)), heading)
     speed, accel = (jnp.where(moving, values, 0.0)[None] for values in (tracks.speed, tracks.accel))
-    travel, speed, _ = coast(speed, accel, jnp.asarray(TIMES)[:, None], accel_for_s=ACCEL_FOR_S)
+    travel, speed, _ = stored(coast(speed, accel, jnp.asarray(TIMES)[:, None], accel_for_s=ACCEL_FOR_S))
     curvature = jnp.clip(tracks.yaw_rate / jnp.maximum(tracks.speed, 1.0), -MAX_CURVATURE, MAX_CURVATURE)
     fade = (TURN_FOR_M + TURN_FOR_S * tracks.speed)[None]
-    turn = jnp.clip(curvature[None] * fade * jnp.tanh(travel / fade), -jnp.pi / 2, jnp.pi / 2)
+    turn = stored(jnp.clip(curvature[None] * fade * jnp.tanh(travel / fade), -jnp.pi / 2, jnp.pi / 2))
 
     room = jnp.where(moving & (kind == ActorKind.PEDESTRIAN), 2 * PEDESTRIAN_ROOM_M, 0.0)
     grown, doubt = take(now.replace(length=length + room, width=width + room), None), CLAIM_S[:, None] * speed
@@ -125,8 +147,8 @@ def _forecast(
     return Others(now, vx, vy, travel, speed, claims, present, present & _is_avoidable(now))
 
 
-def leads(others: Others, place: Place, lane: Path, offsets: Float[Array, " points"]) -> Leads:
-    """Who is on a path that runs `offsets` to the left of a lane. `place` is where they are by that lane.
+def encounters(others: Others, place: Place, lane: Path, offsets: Float[Array, " points"]) -> Encounters:
+    """By a path that runs `offsets` to the left of a lane. `place` is where they are by that lane.
 
     They are expected to keep to the lane's bends, which the forecast of their boxes knows nothing of.
     """
@@ -138,15 +160,10 @@ def leads(others: Others, place: Place, lane: Path, offsets: Float[Array, " poin
     )
     along, across = into_axes(others.vx, others.vy, place.cos, place.sin)
     share = jnp.maximum(along, 0) / jnp.maximum(norm(along, across), MOVING_MPS)
-    # A step's law looks at the start of that step.
-    travel = jnp.concatenate([jnp.zeros_like(others.travel[:1]), others.travel[:-1]])
-    arc = (place.arc - half_length)[None] + share[None] * travel
-    drift = jnp.where(along > -1.0, across, 0.0)[None] * np.minimum(TIMES - STEP_S, DRIFT_FOR_S)[:, None]
     # The ego is nearest to it when its own front comes alongside.
     aside = place.aside - lane.sample(offsets, place.arc - half_length - FRONT_M / 2)
-    reaches = jnp.abs(aside[None] + drift) < (half_width + EGO_WIDTH_M / 2 + PASSING_M)[None]
-    ahead = others.present & (place.arc > FRONT_M)
-    return Leads(arc, share[None] * others.speed, reaches & ahead[None])
+    reach = jnp.where(others.present & (place.arc > FRONT_M), half_width + EGO_WIDTH_M / 2 + PASSING_M, 0.0)
+    return Encounters(place.arc - half_length, share, aside, jnp.where(along > -1.0, across, 0.0), reach)
 
 
 def cuts_in(others: Others, place: Place, speed: Values, headway_s: float) -> Bool[Array, ""]:

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from odyssey_jax.geometry.frames import Values
+from odyssey_jax.loops import take
 from odyssey_jax.rules import IdmRules
 from odyssey_jax.sim.idm import raw_acceleration
-from odyssey_jax.sim.proposals import FRONT_M, Leads, Motion, roll_out
+from odyssey_jax.sim.proposals import FRONT_M, Motion, roll_out
 from odyssey_jax.world.interfaces import Observation
+from odyssey_jax.xla import stored
 from planners.expert.lanes import Lane
-from planners.expert.others import STEP_S
+from planners.expert.others import STEP_S, Encounters, Others
 from planners.expert.parameters import Style
 from planners.tracking import SPEED_LEAD_S
 
@@ -48,8 +51,21 @@ class Pace(NamedTuple):
 PACES = Pace(*np.array([(1, 0, 0), (1, 1, 0), (0.6, 0, 0), (0.3, 0, 0), (0, 0, 0), (0, 0, 1)], np.float32).T)
 
 
-def drive(
-    lane: Lane, pace: Pace, leads: Leads, obs: Observation, style: Style
+def drive_all(
+    lanes: Lane, ahead: Encounters, others: Others, obs: Observation, style: Style
+) -> tuple[Motion, Float[Array, "paths paces steps"]]:
+    """Each of `PACES` along each path. The pairs go on one axis, which is long enough to vectorise."""
+    paths, paces = np.indices((len(lanes.stop), len(PACES.share)))
+    paths[:, PACES.share == 0] = 0  # braking to a halt is the same on every path
+    (paths, paces), rows = np.unique([paths.ravel(), paces.ravel()], axis=1, return_inverse=True)
+    lanes, ahead = stored(take((lanes, ahead), paths))
+    drive = jax.vmap(lambda lane, pace, ahead: _drive(lane, pace, ahead, others, obs, style))
+    found = drive(lanes, take(PACES, paces), ahead)
+    return stored(take(found, rows.reshape(-1, len(PACES.share))))
+
+
+def _drive(
+    lane: Lane, pace: Pace, ahead: Encounters, others: Others, obs: Observation, style: Style
 ) -> tuple[Motion, Float[Array, " steps"]]:
     """Towards a share of the top speed, and by the IDM behind whatever is ahead."""
     following = IdmRules(
@@ -62,8 +78,8 @@ def drive(
     unhindered = jnp.asarray(jnp.inf)  # as the desired speed, which leaves only the IDM's reaction to a lead
     stop = jnp.where(pace.waits, jnp.minimum(lane.stop, lane.junction[0]), lane.stop)
 
-    def law(now: Motion, leads: Leads) -> Values:
-        speed, front = now.speed, now.arc + FRONT_M
+    def law(now: Motion, step: tuple[Values, Values, Values]) -> Values:
+        speed, front, leads = now.speed, now.arc + FRONT_M, ahead.leads(*step)
         wanted = pace.share * lane.path.sample(lane.top_speed, now.arc + SPEED_S * speed)
         accel = jnp.clip((wanted - speed) / SPEED_S, -style.braking_mps2, style.accel_mps2)
         accel = jnp.minimum(accel, raw_acceleration(speed, unhindered, stop - front, jnp.zeros(()), stopping))
@@ -75,5 +91,5 @@ def drive(
         halts = (pace.share == 0) | (jnp.maximum(speed, accel) < CREEPING)
         return jnp.where(halts, -pace.firmest(speed), jnp.maximum(accel, -pace.firmest(speed)))
 
-    start = Motion(jnp.zeros(()), obs.speed, obs.acceleration[0])
-    return roll_out(law, start, leads, dt=STEP_S, max_jerk=pace.jerk)
+    start = Motion(jnp.zeros_like(obs.speed), obs.speed, obs.acceleration[0])
+    return roll_out(law, start, others.steps, dt=STEP_S, max_jerk=pace.jerk)

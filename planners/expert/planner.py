@@ -8,15 +8,28 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import Values
 from odyssey_jax.loops import take
 from odyssey_jax.rules import EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
-from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Motion, Path, Place, clearances
+from odyssey_jax.sim.proposals import FRONT_M, REAR_M, Motion, Path, Place, clearances, larger
 from odyssey_jax.sim.surroundings import ACTORS
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
+from odyssey_jax.xla import single_precision, stored
 from planners.expert.lanes import Lane, read_lanes
-from planners.expert.others import TIMES, Others, Tracks, cuts_in, leads, no_tracks, track, watch
-from planners.expert.paces import PACES, Pace, drive
+from planners.expert.others import (
+    TIMES,
+    WATCHED,
+    Encounters,
+    Others,
+    Tracks,
+    cuts_in,
+    encounters,
+    no_tracks,
+    track,
+    watch,
+)
+from planners.expert.paces import PACES, Pace, drive_all
 from planners.expert.parameters import Costs, Style
 from planners.expert.steering import join, overdriven
 from planners.tracking import PLAN_TIMES, arc
@@ -53,6 +66,7 @@ class Expert(Planner):
     costs: Costs = Costs()
     inputs = ("actors", "signals", "route_lanes")
 
+    @single_precision
     def init(self, key: PRNGKeyArray) -> Memory:
         return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False))
 
@@ -62,23 +76,28 @@ class Expert(Planner):
     def _whole_plan(self, memory: Memory, obs: Observation) -> Plan:
         return self._choose(memory, obs)[2]
 
+    @single_precision
+    @jax.jit  # so that it is traced once for all runs
     def _choose(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan, Plan]:
         """The next memory, the arc that drives the best proposal's first tick, and that proposal's poses."""
         yaw_rate = -obs.velocity[1] / REAR_AXLE_TO_CENTER_M
         tracks, lanes = track(memory.tracks, obs, yaw_rate), read_lanes(obs, self.style)
         others, places = watch(tracks, obs, lanes)
-        lanes, places = take((lanes, places), PATH_LANES)
+        lanes, places = stored(take((lanes, places), PATH_LANES))
 
-        def propose(lane: Lane, place: Place, side: Values) -> tuple[Array, Array, Array, Path, Array]:
+        def propose(lane: Lane, place: Place, side: Values) -> tuple[Path, Array, Encounters, Array]:
             offsets, path, curvature = join(lane, side, obs.speed, self.style)
-            ahead = leads(others, place, lane.path, offsets)
-            motion, accel = jax.vmap(lambda pace: drive(lane, pace, ahead, obs, self.style))(PACES)
-            cost = jax.vmap(lambda motion: self._danger(path, motion, others))(motion)
-            cost += jax.vmap(lambda pace, motion: self._pace_cost(lane, pace, motion))(PACES, motion)
             rude = cuts_in(others, place, obs.speed, self.style.headway_s / 2)
-            return cost + self._path_cost(lane, side, rude, memory), accel[:, 0], curvature, path, motion.arc
+            ahead = encounters(others, place, lane.path, offsets)
+            return path, curvature, ahead, self._path_cost(lane, side, rude, memory)
 
-        cost, accel, curvature, paths, arcs = jax.vmap(propose)(lanes, places, jnp.asarray(PATH_SIDES))
+        def judge(lane: Lane, path: Path, motions: Motion) -> Array:
+            danger = jax.vmap(lambda motion: self._danger(path, motion, others))(motions)
+            return danger + jax.vmap(lambda pace, motion: self._pace_cost(lane, pace, motion))(PACES, motions)
+
+        paths, curvature, ahead, path_cost = stored(jax.vmap(propose)(lanes, places, jnp.asarray(PATH_SIDES)))
+        motions, accel = drive_all(lanes, ahead, others, obs, self.style)
+        cost = jax.vmap(judge)(lanes, paths, motions) + path_cost[:, None]
         lane_y = lanes.path.y[:, 0]
         is_open = (PATH_LANES == 0) | (lanes.exists & (jnp.abs(lane_y) < NEXT_LANE_M[1]))
         path, row = jnp.divmod(jnp.argmin(jnp.where(is_open[:, None], cost, jnp.inf)), cost.shape[1])
@@ -86,19 +105,26 @@ class Expert(Planner):
         curvature = overdriven(curvature[path], yaw_rate, obs.speed)
         # One tick's alarm is often a flicker of the forecast, so comfort is given up only on the second.
         jerk = pace._replace(hard=pace.hard * memory.alarmed).jerk
-        plan = arc(obs, accel[path, row], curvature, max_jerk=jerk, min_speed=-jnp.inf)
-        way, travel = take(paths, path), jnp.interp(PLAN_TIMES, TIMES, arcs[path, row])
+        plan = arc(obs, accel[path, row, 0], curvature, max_jerk=jerk, min_speed=-jnp.inf)
+        way, travel = take(paths, path), jnp.interp(PLAN_TIMES, TIMES, motions.arc[path, row])
         poses = jnp.stack([way.sample(values, travel) for values in (way.x, way.y, way.heading)], axis=1)
         return Memory(tracks, lane_y[path], pace.hard > 0), plan, poses
 
     def _danger(self, path: Path, motion: Motion, others: Others) -> Values:
         """The worst moment with each actor, added up. Sooner and faster is worse."""
         costs = self.costs
-        gap = clearances(*lax.stop_gradient((path.ego_boxes(motion.arc), others.claims)))
-        nearness = jnp.clip(1 - gap / costs.near_miss_m, 0, 1)
-        danger = costs.collision * (gap < TOUCH_M) + costs.near_miss * nearness
-        blame = STANDING_BLAME + (1 - STANDING_BLAME) * jnp.tanh(motion.speed / ROLLING_MPS)
-        worst = jnp.max(danger * (blame * jnp.exp(-TIMES / costs.trust_s))[:, None], axis=0)
+
+        def worse(worst: Array, step: tuple[Boxes, Boxes, Array]) -> tuple[Array, None]:
+            ego, claims, weight = step
+            gap = clearances(ego, claims)
+            nearness = jnp.where(gap > 0, larger(1 - gap / costs.near_miss_m, 0.0), 1.0)
+            danger = costs.collision * (gap < TOUCH_M) + costs.near_miss * nearness
+            return larger(weight * danger, worst), None
+
+        blame = STANDING_BLAME + (1 - STANDING_BLAME) * stored(jnp.tanh(motion.speed / ROLLING_MPS))
+        boxes = lax.stop_gradient((path.ego_boxes(motion.arc), others.claims))
+        weights = stored(blame * stored(jnp.exp(-TIMES / costs.trust_s)))
+        worst = lax.scan(worse, jnp.full(WATCHED, -jnp.inf, weights.dtype), (*boxes, weights))[0]
         return jnp.sum(jnp.where(others.avoidable, worst, 0.0))
 
     def _pace_cost(self, lane: Lane, pace: Pace, motion: Motion) -> Values:

@@ -5,6 +5,7 @@ from jaxtyping import Array, Float
 
 from odyssey_jax.geometry.frames import Values
 from odyssey_jax.sim.proposals import Path
+from odyssey_jax.xla import stored
 from planners.expert.lanes import Lane
 from planners.expert.parameters import Style
 
@@ -28,8 +29,8 @@ def join(
     error = centre.locate(jnp.zeros(1), jnp.zeros(1)).aside[0] - aim[0]
     slope = -jnp.clip(centre.heading[0], -1.0, 1.0)
     settle = (style.settle_m + style.settle_s * speed) * (1 + STRETCH * jnp.abs(error))
-    rate, decay = slope + error / settle, jnp.exp(-centre.arc / settle)
-    offsets = aim + (error + rate * centre.arc) * decay
+    rate, decay = stored((slope + error / settle, jnp.exp(-centre.arc / settle)))
+    offsets = stored(aim + (error + rate * centre.arc) * decay)
     path = centre.shifted(offsets, (slope - rate * centre.arc / settle) * decay)
     bend = centre.sample(lane.curvature, PREVIEW_M + PREVIEW_S * speed)
     return offsets, path, bend - (slope + rate) / settle
