@@ -29,8 +29,10 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "tree_reduction_rewriter",  # LLVM vectorises a plain reduction, but no tree
 }
-# With its loops and branches in a CUDA graph, a tick never waits for the host.
-_CUDA_OPTIONS = {"xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL"}
+# With its loops and branches in a CUDA graph, a tick never waits for the host. An option, unlike a flag,
+# cannot add to XLA's defaults, so they are repeated here: all but WHILE.
+_IN_CUDA_GRAPHS = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+_CUDA_OPTIONS = {"xla_gpu_enable_command_buffer": _IN_CUDA_GRAPHS}
 
 _ALL_PAIRS = 2**16  # so many comparisons cost less than a scatter
 _BLOCK = 16  # 32-bit lanes in the widest vector of a CPU
@@ -63,6 +65,11 @@ def is_debugging() -> bool:
     """Whether the caller has asked JAX to run operations one by one."""
     config: Any = jax.config
     return config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+
+
+def planner_options(platform: str) -> dict[str, Any]:
+    """For a planner's program, which is part of each tick but may hold any operation."""
+    return _CUDA_OPTIONS if platform == "gpu" else {}
 
 
 def as_kernel(function: Callable[[T], U], argument: T, *, kernel: bool = True) -> U:
