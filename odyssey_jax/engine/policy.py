@@ -1,6 +1,7 @@
 """The one way in which a planner is driven: a batch of observations in, a batch of plans out."""
 
 import abc
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from odyssey_jax.loops import select
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.sim.observation import without_cameras
 from odyssey_jax.world.interfaces import Observation, Plan, Planner
-from odyssey_jax.xla import is_debugging
+from odyssey_jax.xla import is_debugging, planner_options
 
 Memory = TypeVar("Memory")
 Mask = Bool[np.ndarray, " rows"]
@@ -168,7 +169,8 @@ class JaxPolicy(Policy[_JaxMemory]):
             if key not in self._programs:
                 shapes = jax.eval_shape(begun, leaves, starts)
                 memory = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in jax.tree.leaves(shapes)]
-                program = jax.jit(plan) if is_debugging() else traced(plan, leaves, memory, starts, *given)
+                compile_ = functools.partial(traced, options=planner_options(starts.key.device.platform))
+                program = jax.jit(plan) if is_debugging() else compile_(plan, leaves, memory, starts, *given)
                 self._programs[key] = program, memory
             return self._programs[key]
 
