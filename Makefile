@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test examples notebooks gpu-wheels gpu-check lint
+.PHONY: install demo test examples notebooks gpu-wheels gpu-check gpu-compile lint
 
 install: .venv/.installed
 
@@ -50,6 +50,18 @@ else
 gpu-check: build/site/.installed
 	PYTHONPATH="$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check $(OPTIONS)
 endif
+
+# The CUDA plugin and NVIDIA's assembler have a folder of their own, so that the JAX in .venv never sees them.
+build/gpu-compile/.installed: .venv/.core
+	rm -rf $(@D)
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	touch $@
+
+gpu-compile: build/gpu-compile/.installed
+	JAX_PLATFORMS=cpu PYTHONPATH="$(CURDIR)/$(<D)" XLA_FLAGS="--xla_gpu_cuda_data_dir=$(<D)/nvidia/cu13" \
+		$(BIN)/python -m benchmarks.gpu_compile $(OPTIONS)
 
 lint: install
 	$(BIN)/ruff check .
