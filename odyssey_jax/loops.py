@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from odyssey_jax.xla import any_in_batch, first_true
+from odyssey_jax.xla import any_in_batch, first_true, for_cpu, while_any
 
 T = TypeVar("T")
 
@@ -34,13 +34,52 @@ def for_each(mask: Bool[Array, " n"], visit: Callable[[Int[Array, ""], T], T], i
         index, value = carry
         return first_true(mask & (jnp.arange(mask.size) > index)), lax.stop_gradient(visit(index, value))
 
+    def strike_first(carry: tuple[Array, T]) -> tuple[Array, T]:
+        (left, value), index = carry, first_true(carry[0])
+        value = select(index < mask.size, lax.stop_gradient(visit(index, value)), value)
+        return left & (jnp.arange(mask.size) > index), value
+
+    if not for_cpu():
+        return while_any(lambda carry: jnp.any(carry[0]), strike_first, (mask, lax.stop_gradient(initial)))[1]
     start = (first_true(mask), lax.stop_gradient(initial))
     return lax.while_loop(lambda carry: carry[0] < mask.size, body, start)[1]
 
 
-def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if `needed`, else `otherwise`. A batch computes it only when some episode needs it."""
+def for_range(
+    first: Int[Array, ""], end: Int[Array, ""], visit: Callable[[Int[Array, ""], T], T], initial: T
+) -> T:
+    """`lax.fori_loop` between bounds that differ from episode to episode."""
+    if for_cpu():
+        return lax.fori_loop(first, end, visit, initial)
+
+    def body(carry: tuple[Array, T]) -> tuple[Array, T]:
+        index, value = carry
+        return index + 1, select(index < end, visit(index, value), value)
+
+    return while_any(lambda carry: carry[0] < end, body, (first, initial))[1]
+
+
+def for_range_each(
+    first: Int[Array, ""], end: Int[Array, ""], *folds: tuple[Callable[[Int[Array, ""], Any], Any], Any]
+) -> list[Any]:
+    """`for_range` of each pair of `visit` and `initial`. An accelerator does them all in one loop."""
+    if for_cpu():
+        return [for_range(first, end, *fold) for fold in folds]
+
+    def visit_all(index: Int[Array, ""], values: list[Any]) -> list[Any]:
+        return [visit(index, value) for (visit, _), value in zip(folds, values, strict=True)]
+
+    return for_range(first, end, visit_all, [initial for _, initial in folds])
+
+
+def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T, *, small: bool = False) -> T:
+    """`compute()` if `needed`, else `otherwise`. A batch computes it only when some episode needs it.
+
+    An accelerator always computes what is `small`: about as many launches as the branch itself would take.
+    """
     otherwise = lax.stop_gradient(otherwise)
+    if small and not for_cpu():
+        return select(needed, lax.stop_gradient(compute()), otherwise)
     return lax.cond(
         any_in_batch(needed),
         lambda: select(needed, lax.stop_gradient(compute()), otherwise),

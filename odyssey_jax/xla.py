@@ -132,6 +132,20 @@ def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
     return flag if in_kernel() else _any_in_batch(flag)
 
 
+def while_any(busy: Callable[[T], Bool[Array, ""]], step: Callable[[T], T], initial: T) -> T:
+    """`lax.while_loop` of a `step` that leaves the results alone once an episode is no longer `busy`.
+
+    An accelerator steps the whole batch, so it selects nothing, and finds the condition along with the step.
+    """
+    if for_cpu():
+        return lax.while_loop(busy, step, initial)
+
+    def flagged(carry: T) -> tuple[Bool[Array, ""], T]:
+        return any_in_batch(busy(carry)), carry
+
+    return lax.while_loop(lambda pair: pair[0], lambda pair: flagged(step(pair[1])), flagged(initial))[1]
+
+
 def stored(values: T) -> T:
     """The same pytree, computed once and by itself.
 
@@ -147,6 +161,14 @@ def stored(values: T) -> T:
 def stacked(rows: Sequence[Array]) -> Array:
     """`jnp.stack`. Fused with its neighbours, a kernel would choose the row anew for each element."""
     return stored(jnp.concatenate(stored([row[None] for row in rows])))
+
+
+def lanes(values: Sequence[Array]) -> Any:
+    """Values that `jax.tree.map` treats alike: one array on a CPU, which computes them as a vector.
+
+    An accelerator gets a tuple, because it ends a kernel where one element of an array needs another.
+    """
+    return stacked(values).T if for_cpu() else tuple(values)
 
 
 def shortcut(applies: Callable[[], Bool[Array, ""]], quick: Callable[[], T], whole: Callable[[], T]) -> T:
@@ -207,7 +229,7 @@ def least(values: Float[Array, " n"]) -> Float[Array, ""]:
 def index_of_min(values: Float[Array, " n"], *, latest: bool = False) -> Int[Array, ""]:
     """`argmin` of values that are not negative. The earliest wins a tie, or the latest."""
     if not for_cpu():
-        return len(values) - 1 - jnp.argmin(values[::-1]) if latest else jnp.argmin(values)
+        return _latest_argmin(values) if latest else jnp.argmin(values)
     bits = stored(lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32))
     return (last_true if latest else first_true)(bits == jnp.min(bits))
 
@@ -306,6 +328,17 @@ def is_whole_cache_entry(content: bytes) -> bool:
         return bool(compilation_cache.decompress_executable(content))
     except Exception:  # each compressor that JAX may use has its own
         return False
+
+
+def _latest_argmin(values: Float[Array, " n"]) -> Int[Array, ""]:
+    """One reduction. Reversing the values for `argmin` would be a launch of its own."""
+
+    def better(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (one[0] < other[0]) | ((one[0] == other[0]) & (one[1] > other[1]))
+        return lax.select(wins, one[0], other[0]), lax.select(wins, one[1], other[1])
+
+    pairs = lax.stop_gradient(values), jnp.arange(len(values), dtype=jnp.int32)
+    return lax.reduce(pairs, (np.array(np.inf, values.dtype), np.int32(0)), better, (0,))[1]
 
 
 @jax.jit

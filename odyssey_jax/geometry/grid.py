@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import ratio
 from odyssey_jax.geometry.table import Column, Table
-from odyssey_jax.xla import stored
+from odyssey_jax.xla import stored, while_any
 
 CELL_M = 4.0
 SIGHT_M = CELL_M / 2  # the four cells nearest to a point hold all that is this near
@@ -53,7 +53,7 @@ class RegionGrid(Table):
 
         first, word, px, py = stored((first, word, px, py))
         most = jnp.max(word >> 1)
-        return lax.while_loop(lambda carry: carry[0] < most, cross, (jnp.int32(0), word))[1] & 1 == 1
+        return while_any(lambda carry: carry[0] < most, cross, (jnp.int32(0), word))[1] & 1 == 1
 
     def way_to_edge(
         self, region: Int[Array, " points"], x: Float[Array, " points"], y: Float[Array, " points"]

@@ -3,6 +3,7 @@
 A query loops over the pages of one shape, so its cost follows that shape and not the largest one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.geometry.table import Column, Table
+from odyssey_jax.loops import for_range, for_range_each
 from odyssey_jax.xla import stored
 
 PAGE = 16  # segments
@@ -65,21 +67,13 @@ class Shapes(Table):
 
     def fold(self, shape: Int[Array, ""], visit: Callable[[Page, T], T], initial: T) -> T:
         """Fold `visit` over the pages of one shape. No gradient passes."""
-
-        def body(page: Array, value: T) -> T:
-            return lax.stop_gradient(visit(Page(*self.segments[page][:, :, None]), value))
-
-        return lax.fori_loop(self.pages[shape, 0], self.pages[shape, 1], body, lax.stop_gradient(initial))
+        return for_range(
+            self.pages[shape, 0], self.pages[shape, 1], self._paged(visit), lax.stop_gradient(initial)
+        )
 
     def contains(self, shape: Int[Array, ""], x: Points, y: Points) -> Bool[Array, " points"]:
         """Whether each point is inside a polygon, by the even-odd rule."""
-
-        def count(page: Page, crossings: Array) -> Array:
-            x0, y0, x1, y1 = page.x0 - x[None], page.y0 - y[None], page.x1 - x[None], page.y1 - y[None]
-            crosses = ((y0 > 0) != (y1 > 0)) & ((x0 * y1 > x1 * y0) == (y1 > 0))
-            return crossings + jnp.sum(crosses, axis=0, dtype=jnp.int32)
-
-        return self.fold(shape, count, jnp.zeros(x.shape, jnp.int32)) % 2 == 1
+        return self.fold(shape, functools.partial(_crossings, x, y), jnp.zeros(x.shape, jnp.int32)) % 2 == 1
 
     def covers(self, shape: Int[Array, ""], box: Boxes) -> Bool[Array, ""]:
         """Whether the whole box is inside a polygon: its centre is, and no edge touches it."""
@@ -88,7 +82,13 @@ class Shapes(Table):
             edges = Boxes((page.x0 + page.x1) / 2, (page.y0 + page.y1) / 2, *page.axes(), jnp.zeros(()))
             return touched | jnp.any(separation(box, edges) <= 0)
 
-        return self.contains(shape, box.x[None], box.y[None])[0] & ~self.fold(shape, touch, jnp.array(False))
+        crossings, touched = for_range_each(
+            self.pages[shape, 0],
+            self.pages[shape, 1],
+            (self._paged(functools.partial(_crossings, box.x[None], box.y[None])), jnp.zeros(1, jnp.int32)),
+            (self._paged(touch), jnp.array(False)),
+        )
+        return (crossings[0] % 2 == 1) & ~touched
 
     def nearest(self, shape: Int[Array, ""], x: Points, y: Points) -> Foot:
         """Each point's nearest point on a line or an outline. The earliest segment wins a tie."""
@@ -100,6 +100,9 @@ class Shapes(Table):
         _, segment, along = self._search(shape, x, y)
         cos, sin, _ = segment.axes()
         return jnp.stack([segment.x0 + along * cos, segment.y0 + along * sin])
+
+    def _paged(self, visit: Callable[[Page, T], T]) -> Callable[[Array, T], T]:
+        return lambda page, value: lax.stop_gradient(visit(Page(*self.segments[page][:, :, None]), value))
 
     def _search(self, shape: Int[Array, ""], x: Points, y: Points) -> tuple[Points, Page, Points]:
         def search(page: Page, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -127,6 +130,12 @@ class Shapes(Table):
             return total[0] + jnp.sum(covered * cos, axis=0), total[1] + jnp.sum(covered * sin, axis=0)
 
         return self.fold(shape, add, (jnp.zeros_like(start), jnp.zeros_like(start)))
+
+
+def _crossings(x: Points, y: Points, page: Page, so_far: Int[Array, " points"]) -> Int[Array, " points"]:
+    x0, y0, x1, y1 = page.x0 - x[None], page.y0 - y[None], page.x1 - x[None], page.y1 - y[None]
+    crosses = ((y0 > 0) != (y1 > 0)) & ((x0 * y1 > x1 * y0) == (y1 > 0))
+    return so_far + jnp.sum(crosses, axis=0, dtype=jnp.int32)
 
 
 def bounds_of(x: Points, y: Points, *, margin: float = 0.0) -> Float[Array, "4"]:

@@ -65,7 +65,9 @@ def record(
         touched, near, begins = seen
         same_actor, touching = contacts.actor == actors.id[slot], gap[slot] <= 0
         in_doubt = ~touching & jnp.any(same_actor & unbroken)
-        close = only_if(in_doubt, lambda: distance(body, take(actors.box, slot)) < rules.break_m, touching)
+        close = only_if(
+            in_doubt, lambda: distance(body, take(actors.box, slot)) < rules.break_m, touching, small=True
+        )
         is_new = touching & ~jnp.any(same_actor & ongoing) & (jnp.arange(len(gap)) == slot)
         return touched | (same_actor & touching), near | (same_actor & close), begins | is_new
 

@@ -45,4 +45,4 @@ def seen_from(
         source = world.approaches.source[approach]
         return jnp.where(source < 0, jnp.int8(Light.UNKNOWN), lights[source])
 
-    return only_if(approach >= 0, replaced, lights)
+    return only_if(approach >= 0, replaced, lights, small=True)

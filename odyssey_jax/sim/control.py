@@ -28,6 +28,6 @@ def follow(log: Log, tick: Int[Array, ""], ego: Ego, plan: Plan, plan_dt: float,
         poses = window_of(log.poses, tick, WARMUP_POSES, axis=1).T
         return lqr.target_of(poses, rules.controller)
 
-    target = select(warming, only_if(warming, logged, planned), planned)
+    target = select(warming, only_if(warming, logged, planned, small=True), planned)
     _, offset, heading_error = jnp.where(warming, scene_to_frame(ego.pose, log.poses[:, tick]), 0.0)
     return vehicle.drive(ego, *lqr.command(ego, target, offset, heading_error, rules), rules.vehicle)

@@ -31,7 +31,7 @@ def follow_route(route: Route, arc: Float[Array, ""], ego: Ego, previous: Ego) -
     reach = arc + 10 + 3 * norm(*(ego.xy - previous.xy))
     allowed = _facing(near, ego) & (segments.arc + segments.length >= arc) & (segments.arc <= reach)
     lost = ~jnp.any(allowed)
-    anywhere = only_if(lost, lambda: nearest(route.line, ego.xy).arc, arc)
+    anywhere = only_if(lost, lambda: nearest(route.line, ego.xy).arc, arc, small=True)
     return jnp.maximum(arc, jnp.where(lost, anywhere, nearest(near, ego.xy, allowed).arc))
 
 

@@ -1,17 +1,19 @@
 """From a plan to commands: resampling, the profile fits and nuPlan's one-move LQR."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from odyssey_jax.geometry.frames import unwrap, wrap
+from odyssey_jax.loops import take
 from odyssey_jax.rules import DT, ControllerRules, Rules
 from odyssey_jax.sim.vehicle import driving_speed
 from odyssey_jax.world.bodies import Ego
-from odyssey_jax.xla import matmul, short_scan, stacked
+from odyssey_jax.xla import lanes, matmul, short_scan, stacked
 
 
 class Profile(NamedTuple):
@@ -64,18 +66,21 @@ def fit_curvature(
     finite in float32 at standstill, where a library solver meets a singular matrix.
     """
 
-    def eliminate(beyond: Array, interval: Array) -> tuple[Array, Array]:
-        here = interval + beyond * (stiffness / (stiffness + beyond[0]))
+    def eliminate(beyond: Any, interval: Any) -> tuple[Any, Any]:
+        share = stiffness / (stiffness + beyond[0])
+        here = jax.tree.map(lambda own, carried: own + carried * share, interval, beyond)
         return here, here
 
-    def substitute(before: Array, here: Array) -> tuple[Array, Array]:
+    def substitute(before: Array, here: Any) -> tuple[Array, Array]:
         curvature = (stiffness * before + here[1]) / (stiffness + here[0])
         return curvature, curvature
 
-    rows = stacked([travel * travel, travel * turn]).T
-    _, rows = short_scan(eliminate, jnp.zeros(2, rows.dtype), rows, reverse=True)
-    first = rows[0, 1] / (rows[0, 0] + 1e-10)
-    return jnp.concatenate([first[None], short_scan(substitute, first, rows[1:ticks])[1]])
+    rows = lanes([travel * travel, travel * turn])
+    zeros = jax.tree.map(lambda column: jnp.zeros(column.shape[1:], column.dtype), rows)
+    _, rows = short_scan(eliminate, zeros, rows, reverse=True)
+    weight, moment = take(rows, 0)
+    first = moment / (weight + 1e-10)
+    return jnp.concatenate([first[None], short_scan(substitute, first, take(rows, slice(1, ticks)))[1]])
 
 
 def look_ahead(profile: Profile, rules: ControllerRules, *, now: Int[Array, ""] | int = 0) -> Target:

@@ -34,7 +34,10 @@ def judge(
     # That span begins where the warm-up ends, which on a motorway is over 30 m from the start.
     doubtful = (tick >= WARMUP_TICKS) & (~route.trusted | (found.distance > rules.deviation_m))
     strayed = only_if(
-        doubtful, lambda: nearest(route.fence, ego.xy).distance > rules.deviation_m, jnp.array(False)
+        doubtful,
+        lambda: nearest(route.fence, ego.xy).distance > rules.deviation_m,
+        jnp.array(False),
+        small=True,
     )
     at_goal = norm(*(ego.xy - route.goal)) <= jnp.where(
         route.trusted, rules.arrival_m, rules.fallback_arrival_m
