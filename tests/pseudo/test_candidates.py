@@ -9,10 +9,12 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import shapely
 from numpy.testing import assert_allclose, assert_array_equal
 
 import odyssey_jax as oj
 from benchmarks.navsim_speed import candidates
+from odyssey_jax.episode import cache
 from odyssey_jax.pseudo import scoring
 from odyssey_jax.scene.types import AreaKind
 from planners.adapters import odyssey_client
@@ -46,8 +48,9 @@ def test_a_candidates_score_does_not_depend_on_the_others(scene, traffic):
 
 def test_arrays_of_any_library_and_the_disks_cache_give_the_same(scene, monkeypatch):
     wanted = oj.score_plans(scene, PLANS)
-    monkeypatch.setattr(scoring, "_JUDGES", {})
-    monkeypatch.delattr(scoring, "build_tables")
+    scoring._JUDGES.clear()
+    cache.RECENT_TABLES.clear()
+    monkeypatch.delattr(shapely, "union_all")  # which building a window's tables needs
     assert_same(oj.score_plans(scene, jnp.asarray(PLANS)), wanted)
     torch = pytest.importorskip("torch")
     assert_same(oj.score_plans(scene, torch.tensor(PLANS, requires_grad=True)), wanted)
