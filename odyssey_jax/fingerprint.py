@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-_PACKAGE = __name__.partition(".")[0]
+_PACKAGES = "odyssey_jax", "planners"
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _GENERATED = {"__init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}  # by `dataclass`
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 
 
 def code_hash(*modules: str) -> str:
-    """Of the functions, classes and constants of some modules of this package, and of all that they import.
+    """Of the functions, classes and constants of some modules of this project, and of all that they import.
 
     It sees a constant that was patched and a function that was reloaded. Comments do not count, and nor does
     the content of an object such as a cache or a lock.
@@ -115,4 +115,4 @@ def _code_digest(code: CodeType) -> str:
 
 
 def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == _PACKAGE
+    return module.partition(".")[0] in _PACKAGES

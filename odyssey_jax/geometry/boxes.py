@@ -42,7 +42,7 @@ def separation(a: Boxes, b: Boxes) -> Values:
     It is at most zero exactly when the boxes touch, and then it is minus the depth of the overlap.
     Otherwise it is a lower bound of their distance.
     """
-    on_a, on_b = _axis_gaps(a, b)
+    on_a, on_b = axis_gaps(a, b)
     return jnp.maximum(jnp.maximum(*on_a), jnp.maximum(*on_b))
 
 
@@ -52,10 +52,10 @@ def rounded_separation(a: Boxes, b: Boxes) -> Values:
     def rounded(ahead: Values, aside: Values) -> Values:
         return jnp.where((ahead > 0) & (aside > 0), norm(ahead, aside), jnp.maximum(ahead, aside))
 
-    return jnp.maximum(*(rounded(*gaps) for gaps in _axis_gaps(a, b)))
+    return jnp.maximum(*(rounded(*gaps) for gaps in axis_gaps(a, b)))
 
 
-def _axis_gaps(a: Boxes, b: Boxes) -> tuple[tuple[Values, Values], tuple[Values, Values]]:
+def axis_gaps(a: Boxes, b: Boxes) -> tuple[tuple[Values, Values], tuple[Values, Values]]:
     b = b.seen_from(a)
     cos, sin = jnp.abs(b.cos), jnp.abs(b.sin)
     along_b, across_b = into_axes(b.x, b.y, b.cos, b.sin)

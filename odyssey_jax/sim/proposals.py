@@ -15,7 +15,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from odyssey_jax.geometry.boxes import Boxes, _axis_gaps
+from odyssey_jax.geometry.boxes import Boxes, axis_gaps
 from odyssey_jax.geometry.frames import Values, into_axes
 from odyssey_jax.loops import take
 from odyssey_jax.rules import EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
@@ -153,7 +153,7 @@ def roll_out(
 
 def clearances(ego: Boxes, others: Boxes) -> Float[Array, "*steps actors"]:
     """The `separation` between the ego at each step and each other box at that step [m]."""
-    on_ego, on_others = _axis_gaps(take(ego, (..., None)), others)
+    on_ego, on_others = axis_gaps(take(ego, (..., None)), others)
     return larger(larger(*on_ego), larger(*on_others))
 
 

@@ -1,5 +1,6 @@
 """Propose paths and speeds, roll them out against a forecast, and drive the first tick of the best."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from odyssey_jax.fingerprint import code_hash
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import Values
 from odyssey_jax.loops import take
@@ -77,9 +79,13 @@ class Expert(Planner):
         return self._choose(memory, obs)[2]
 
     @single_precision
-    @jax.jit  # so that it is traced once for all runs
     def _choose(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan, Plan]:
         """The next memory, the arc that drives the best proposal's first tick, and that proposal's poses."""
+        if type(self) is Expert:
+            return _traced_once(code_hash(__name__), self, memory, obs)
+        return self._best_proposal(memory, obs)
+
+    def _best_proposal(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan, Plan]:
         yaw_rate = -obs.velocity[1] / REAR_AXLE_TO_CENTER_M
         tracks, lanes = track(memory.tracks, obs, yaw_rate), read_lanes(obs, self.style)
         others, places = watch(tracks, obs, lanes)
@@ -147,3 +153,9 @@ class Expert(Planner):
             + cut_in
             + costs.nudge * jnp.abs(side)
         )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _traced_once(code: str, expert: Expert, memory: Memory, obs: Observation) -> tuple[Memory, Plan, Plan]:
+    """Tracing takes as long as driving several scenes, so it is done again only when the `code` changes."""
+    return expert._best_proposal(memory, obs)

@@ -13,6 +13,7 @@ from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.rules import DT
 from odyssey_jax.scene.types import ActorKind, Light
 from odyssey_jax.sim.proposals import FRONT_M
+from odyssey_jax.sources.procedural import procedural_scene
 from odyssey_jax.world.bodies import Ego
 from planners.expert import Expert, Style
 from tests.planners.crossroads import ROWS, WIDTH, crossroads
@@ -147,3 +148,15 @@ def test_plans_and_their_gradients_are_finite_at_a_standstill_and_with_nothing_i
         assert value > 0
         assert np.isfinite(jax.tree.leaves(slopes)).all()
     assert reach(Expert(), seen.replace(speed=jnp.float32(9.9)))[1].style.limit_share > 0
+
+
+def test_a_changed_constant_of_the_expert_takes_effect(monkeypatch):
+    world, rules = oj.prepare(procedural_scene(0, rows=60, live_actors=2)), oj.Rules.official()
+    obs = jax.eval_shape(lambda: oj.observe(world, oj.reset(world, rules, inputs=Expert.inputs), rules))
+
+    def program():
+        return str(jax.make_jaxpr(lambda obs: Expert().plan(Expert().init(None), obs))(obs))
+
+    before = program()
+    monkeypatch.setattr("planners.expert.steering.STEERING_S", 0.5)
+    assert program() != before
