@@ -169,7 +169,8 @@ class JaxPolicy(Policy[_JaxMemory]):
             if key not in self._programs:
                 shapes = jax.eval_shape(begun, leaves, starts)
                 memory = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in jax.tree.leaves(shapes)]
-                compile_ = functools.partial(traced, options=planner_options(starts.key.device.platform))
+                (device,) = starts.key.devices()
+                compile_ = functools.partial(traced, options=planner_options(device.platform))
                 program = jax.jit(plan) if is_debugging() else compile_(plan, leaves, memory, starts, *given)
                 self._programs[key] = program, memory
             return self._programs[key]
