@@ -1,9 +1,9 @@
 """Compile a program for an H100 that is not there, and read from the compiler's output what a call costs."""
 
 import functools
+import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
 dnn_version_info { major: 9 minor: 19 } runtime_version { major: 13 }
 """
 
+_BRIEF_DUMP = {"xla_dump_emitter_re": "none", "xla_dump_buffer_assignment_analysis": False}
 _LAUNCHES = {"fusion", "copy", "copy-start", "sort", "custom-call"}
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = .*?[)}\]] ([a-z-]+)\(")
 _CALLED = re.compile(r"(?:condition|body|to_apply|calls|_computations?)=(\{[^}]*\}|%[\w.-]+)")
@@ -48,7 +49,7 @@ class Cost(NamedTuple):
     launches: int
     round_trips: int
     memory_bytes: int
-    compile_s: float  # of one core, with tracing
+    compile_s: float  # CPU-seconds, with tracing and the assembler
 
 
 class _Instruction(NamedTuple):
@@ -60,13 +61,13 @@ class _Instruction(NamedTuple):
 
 def cost_of(program: Program) -> Cost:
     """Compile a program. It must be traced inside `xla.as_accelerator`."""
-    began = time.perf_counter()
+    began = _cpu_seconds()
     with tempfile.TemporaryDirectory() as dump:
-        compiled = lowered(program).compile((program.options or {}) | {"xla_dump_to": dump})
+        compiled = lowered(program).compile((program.options or {}) | _BRIEF_DUMP | {"xla_dump_to": dump})
         on_host = _outside_graphs(Path(dump))
     text, memory = compiled.as_text(), compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Cost(*count(text, on_host), held + memory.temp_size_in_bytes, time.perf_counter() - began)
+    return Cost(*count(text, on_host), held + memory.temp_size_in_bytes, _cpu_seconds() - began)
 
 
 def lowered(program: Program) -> jax.stages.Lowered:
@@ -102,6 +103,10 @@ def count(text: str, on_host: set[str]) -> tuple[int, int]:
         return opcode in _LAUNCHES, 0
 
     return of(entry)
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
 
 
 @functools.cache

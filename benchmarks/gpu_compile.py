@@ -44,10 +44,10 @@ from planners.learned import imitation, practice, tuning
 from planners.learned.planner import Learned, LearnedCommand
 from planners.log import LogFollower
 from planners.route import RouteFollower
-from planners.stand import Stand
 
 WIDTH, SIZE = 256, "standard"
 PLANS = 4096  # that NAVSIM's scoring judges together on an accelerator
+# `stand` is left out: its plan is a constant, and without an argument JAX compiles for the default device.
 PLANNERS = {
     "route": RouteFollower,
     "expert": Expert,
@@ -55,7 +55,6 @@ PLANNERS = {
     "learned-command": LearnedCommand,
     "camera": LaneKeeper,
     "log": LogFollower,
-    "stand": Stand,
 }
 
 
@@ -206,7 +205,9 @@ def main(names: tyro.conf.Positional[tuple[str, ...]] = (), *, processes: int = 
     if unknown := [name for name in names if not any(case.startswith(name) for case in CASES)]:
         raise SystemExit(f"there is no case {unknown[0]!r}; there are {', '.join(CASES)}")
     chosen, failures = [case for case in CASES if case.startswith(names or "")], 0
-    print("| Case | Launches | Round trips | Memory, MB | Compile, s |\n|---|--:|--:|--:|--:|", flush=True)
+    print(
+        "| Case | Launches | Round trips | Memory, MB | Compile, CPU-s |\n|---|--:|--:|--:|--:|", flush=True
+    )
     with ThreadPoolExecutor(max(processes, 1)) as threads:
         for case, cost in zip(chosen, threads.map(_apart, chosen), strict=True):
             failures += cost is None
