@@ -163,6 +163,11 @@ def stacked(rows: Sequence[Array]) -> Array:
     return stored(jnp.concatenate(stored([row[None] for row in rows])))
 
 
+def viewed(words: Any, part: slice, dtype: type) -> Any:
+    """`words[..., part].view(dtype)`. An accelerator fuses no slice that is only ever reinterpreted."""
+    return words[..., part].view(dtype) if for_cpu() else words.view(dtype)[..., part]
+
+
 def lanes(values: Sequence[Array]) -> Any:
     """Values that `jax.tree.map` treats alike: one array on a CPU, which computes them as a vector.
 

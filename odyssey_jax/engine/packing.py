@@ -15,7 +15,7 @@ from flax import struct
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, UInt32
 
-from odyssey_jax.xla import stored
+from odyssey_jax.xla import stored, viewed
 
 T = TypeVar("T")
 
@@ -40,8 +40,8 @@ class Packed(Generic[T]):
         """The pytree, with the leading axes of `words` on every array."""
         arrays, start, rows = [], 0, self.words.shape[:-1]
         for shape, dtype, key_impl in self.leaves:
-            words = self.words[..., start : start + math.prod(shape)]
-            array = words.view(_carrier(dtype)).astype(dtype).reshape((*rows, *shape))
+            words = viewed(self.words, slice(start, start + math.prod(shape)), _carrier(dtype))
+            array = words.astype(dtype).reshape((*rows, *shape))
             arrays.append(jax.random.wrap_key_data(array, impl=key_impl) if key_impl else array)
             start += math.prod(shape)
         return jax.tree.unflatten(self.tree, arrays)
