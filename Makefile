@@ -59,8 +59,10 @@ build/gpu-compile/.installed: .venv/.core
 		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
 	touch $@
 
+# Without a device XLA cannot try Triton's tilings of a matrix product, and its one guess may not compile.
 gpu-compile: build/gpu-compile/.installed
-	JAX_PLATFORMS=cpu PYTHONPATH="$(CURDIR)/$(<D)" XLA_FLAGS="--xla_gpu_cuda_data_dir=$(<D)/nvidia/cu13" \
+	JAX_PLATFORMS=cpu PYTHONPATH="$(CURDIR)/$(<D)" \
+		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(<D)/nvidia/cu13 --xla_gpu_enable_triton_gemm=false" \
 		$(BIN)/python -m benchmarks.gpu_compile $(OPTIONS)
 
 lint: install
