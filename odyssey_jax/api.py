@@ -197,7 +197,7 @@ def _probes(
     program = None
     for entry in entries:
         tables = tables_of(scene := entry.load(), rules)
-        program = program or program_for(planner, tables, rules)
+        program = program or program_for(planner, tables, rules, list(modes.values()))
         for react, model in modes.items():
             key = random_key(episode_key(operator.index(seed), entry.name, react))
             yield scene, react, Probe(planner, tables, rules, model, key, program, **options)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 
 _PACKAGES = "odyssey_jax", "planners"
@@ -55,8 +56,8 @@ def _parts(value: Any) -> Sequence[Any]:
         return sorted(map(repr, value))
     if isinstance(value, enum.Enum | np.generic):
         return [repr(value)]
-    if isinstance(value, np.ndarray):
-        return value.shape, value.tobytes()
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.shape, np.asarray(value).tobytes()
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if dataclasses.is_dataclass(value):
@@ -82,7 +83,7 @@ def _function_parts(function: FunctionType) -> list[Any]:
     elif code.co_filename.startswith(_LIBRARIES):
         return [function.__name__, wrapped]
     else:  # a user has put it in the place of one of ours
-        reads = [function.__globals__.get(name) for name in code.co_names]
+        reads = [function.__globals__.get(name) for name in _names(code)]
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     return [_code_digest(code), wrapped, function.__defaults__, function.__kwdefaults__, *reads, *cells]
 
@@ -97,6 +98,12 @@ def _class_parts(kind: type) -> list[Any]:
         or (isinstance(member, FunctionType) and not (fields and name in _GENERATED))
     }
     return [f"{kind.__name__} {layout} {list(members)}", sys.modules.get(kind.__module__), *members.values()]
+
+
+def _names(code: CodeType) -> list[str]:
+    """The globals and attributes that some code reads, with the functions within it."""
+    inner = [one for one in code.co_consts if isinstance(one, CodeType)]
+    return [*code.co_names, *(name for one in inner for name in _names(one))]
 
 
 @functools.lru_cache(maxsize=8192)

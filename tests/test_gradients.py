@@ -77,7 +77,13 @@ CHARGED = {"slow", "graze", "walker", "over the edge", "caught by red", "late", 
 def probe(scene, planner, rules=RULES, **options):
     tables = tables_of(scene, rules)
     return Probe(
-        planner, tables, rules, Replay(), jax.random.key(0), program_for(planner, tables, rules), **options
+        planner,
+        tables,
+        rules,
+        Replay(),
+        jax.random.key(0),
+        program_for(planner, tables, rules, [Replay()]),
+        **options,
     )
 
 

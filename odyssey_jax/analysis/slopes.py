@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from odyssey_jax.analysis.smooth import FACTORS, SmoothScore, smooth_drive
 from odyssey_jax.engine.failures import blaming
+from odyssey_jax.engine.programs import is_ours
 from odyssey_jax.episode.cache import Recent
 from odyssey_jax.episode.prepare import padded
 from odyssey_jax.episode.rollout import begin, trace_ticks
@@ -58,10 +59,13 @@ class Slopes(NamedTuple):
     gradient: Knobs
 
 
-def program_for(planner: Planner, tables: World, rules: Rules) -> Callable[..., Any]:
-    """What a Probe runs. It is shared only with a planner that computes the same, whatever its class."""
+def program_for(planner: Planner, tables: World, rules: Rules, traffic: list[Traffic]) -> Callable[..., Any]:
+    """What a Probe runs. It is shared only with a planner of the same type that still computes the same."""
+    if not is_ours(traffic):  # no key covers its code, and `step` remembers its trace
+        jax.clear_caches()
     with blaming(planner):
-        key = program_hash(planner, padded(tables, tables.size), rules), code_hash(__name__)
+        code = program_hash(planner, padded(tables, tables.size), rules), code_hash(__name__)
+    key = code, jax.tree.structure((planner, traffic))
     anew = functools.update_wrapper(functools.partial(_slopes), _slopes)
     return _PROGRAMS.put(
         key, _PROGRAMS.get(key) or single_precision(jax.jit(anew, static_argnames="truncation"))

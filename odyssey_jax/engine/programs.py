@@ -135,8 +135,9 @@ def traced(
     if "callback" in text:  # the text does not say which Python function it calls
         return lowered.compile(options)
     # The text has only the arguments that are used, and no names.
-    call = lowered.in_tree, lowered.in_avals, lowered.out_tree, lowered._lowering.compile_args["kept_var_idx"]
-    key = hashlib.sha256(repr((text, call, jax.device_put(0).device, options)).encode()).hexdigest()
+    used = lowered.in_avals, lowered._lowering.compile_args["kept_var_idx"]
+    digest = hashlib.sha256(repr((text, used, jax.device_put(0).device, options)).encode()).digest()
+    key = digest, lowered.in_tree, lowered.out_tree  # a class that is defined again is another one
     with _LOCKS[hash(key) % len(_LOCKS)]:
         return _TRACED.put(key, _TRACED.get(key) or lowered.compile(options))
 

@@ -114,8 +114,8 @@ def blank(setup: Setup, scenes: Scenes, traffic: Traffic, orders: Orders) -> Row
     return rows._replace(recorded=Recorded(*repeated))
 
 
-def zeros(shapes: Rows) -> Rows:
-    """Rows of these shapes, before any episode."""
+def zeros(shapes: list[jax.ShapeDtypeStruct]) -> list[Array]:
+    """The arrays of `blank`, before any episode."""
     return jax.tree.map(jnp.zeros_like, shapes)
 
 

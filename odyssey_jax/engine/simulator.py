@@ -122,7 +122,8 @@ class Simulator:
     def _blank(self, orders: Orders) -> Rows:
         assert self._bank is not None
         shapes = self._programs.shapes(programs.blank, self._setup, self._bank.scenes, self._traffic, orders)
-        return self._programs.compiled(programs.zeros, shapes)()
+        leaves, tree = jax.tree.flatten(shapes)  # the tree may have the types of a user's traffic in it
+        return jax.tree.unflatten(tree, self._programs.compiled(programs.zeros, leaves)())
 
 
 def is_reactive(traffic: Traffic) -> bool:

@@ -107,7 +107,7 @@ def stored_tables(kind: type[T], shelf: str, key: str) -> T | None:
                 else None
             )
 
-        os.utime(path)
+        _mark_used(path)
         return _remembered(path, _table(kind, read, ""))
     return None
 
@@ -122,13 +122,18 @@ def stored_bytes(shelf: str, key: str) -> bytes | None:
     """What was given to `keep_bytes`, if it is still whole."""
     with contextlib.suppress(*_DAMAGE):
         content = zlib.decompress((path := _path(shelf, key)).read_bytes())
-        os.utime(path)
+        _mark_used(path)
         return content
     return None
 
 
 def _path(shelf: str, key: str) -> Path:
     return folder() / shelf / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):  # a cache may be read-only
+        os.utime(path)
 
 
 def _remembered(path: Path, tables: T) -> T:

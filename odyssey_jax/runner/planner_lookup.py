@@ -94,18 +94,22 @@ def _open_folder(folder: Path) -> None:
     """
     importlib.invalidate_caches()
     own = {path.stem for path in folder.glob("*") if path.suffix == ".py" or any(path.glob("*.py"))}
-    clashes = {name for name in own if name.isidentifier() and _is_users_elsewhere(name, folder)}
+    clashes = {
+        name: homes for name in own if name.isidentifier() and (homes := _users_folders(name) - {folder})
+    }
     for name in [name for name in sys.modules if name.partition(".")[0] in clashes]:
         del sys.modules[name]
-    if clashes:
-        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
-    elif str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    rivals = set[Path]().union(*clashes.values())
+    path = [Path(entry).resolve() for entry in sys.path]
+    place = next((index for index, entry in enumerate(path) if entry in rivals), len(path))
+    if folder not in path[:place]:
+        sys.path[place:] = [str(folder), *(entry for entry in sys.path[place:] if entry != str(folder))]
 
 
-def _is_users_elsewhere(name: str, folder: Path) -> bool:
+def _users_folders(name: str) -> set[Path]:
+    """Those from which a module of this name comes, or would, unless it is a library's."""
     if name in (*sys.stdlib_module_names, "__main__", "odyssey_jax", "planners", "render_bridge"):
-        return False
+        return set()
     spec = (
         getattr(sys.modules[name], "__spec__", None)
         if name in sys.modules
@@ -113,4 +117,4 @@ def _is_users_elsewhere(name: str, folder: Path) -> bool:
     )
     places = [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
     homes = {Path(place).resolve().parent for place in places}
-    return any(home != folder and not home.name.endswith("-packages") for home in homes)
+    return {home for home in homes if not home.name.endswith("-packages")}

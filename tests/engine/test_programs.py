@@ -160,3 +160,18 @@ def test_the_hash_is_of_what_was_imported_and_not_of_the_files(tmp_path):
         for _ in range(2)
     )
     assert unedited.stdout.strip() == code_hash(WORLD) != edited.stdout.strip()
+
+
+def test_a_class_that_is_defined_again_gets_a_program_that_takes_it():
+    for _ in range(2):
+        given = NamedTuple("Given", [("value", float)])(X)
+        assert programs.traced(lambda given: given.value + 1, given)(given).tolist() == [1, 2, 3]
+
+
+def test_a_read_only_cache_is_used(run, monkeypatch):
+    def refuse(*_):
+        raise OSError("read-only")
+
+    first = run(X)
+    monkeypatch.setattr(os, "utime", refuse)
+    assert run(X) == (first[0], False)

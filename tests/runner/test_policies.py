@@ -1,6 +1,7 @@
 """The world is compiled once, and a planner is driven as it is now, whatever came before it."""
 
 import gc
+import importlib.machinery
 import json
 import sys
 import threading
@@ -63,6 +64,7 @@ def test_two_planner_files_each_get_the_modules_beside_them(scenes, tmp_path, mo
     monkeypatch.setattr(sys, "path", list(sys.path))
     for speed in 6, 9:
         (tmp_path / str(speed) / "parts").mkdir(parents=True)
+        (tmp_path / str(speed) / "wave.py").touch()
         (tmp_path / str(speed) / "model.py").write_text(f"SPEED = {speed - 1}")
         (tmp_path / str(speed) / "parts" / "more.py").write_text(f"SHARE = {speed} / {speed - 1}")
         (tmp_path / str(speed) / "planner.py").write_text(
@@ -72,6 +74,7 @@ def test_two_planner_files_each_get_the_modules_beside_them(scenes, tmp_path, mo
     for speed in 6, 9, 6:
         results = evaluate(f"{tmp_path / str(speed) / 'planner.py'}:plan", scenes[0], width=WIDTH)
         assert last_speed(results) == pytest.approx(speed, abs=0.1)
+    assert tmp_path not in Path(importlib.machinery.PathFinder.find_spec("wave").origin).parents
     for name in "model", "parts", "parts.more":
         del sys.modules[name]
 

@@ -2,7 +2,10 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import odyssey_jax as oj
@@ -31,3 +34,21 @@ def test_what_is_not_traffic_is_refused(example):
     ]:
         with pytest.raises(oj.InputError, match=cause):
             oj.evaluate("route", scene(lanes=[MAIN]), traffic=traffic)
+
+
+def test_traffic_may_have_its_own_type_of_memory_and_be_defined_again():
+    def collisions():
+        class Memory(NamedTuple):
+            x: jax.Array
+
+        class Parked(NamedTuple):
+            def init(self, world, rules, now):
+                return self.step(Memory(jnp.float32(40)), world, rules, now)
+
+            def step(self, memory, world, rules, now):
+                return memory, oj.Actors.at(jnp.array([[memory.x, 0, 0]]))
+
+        results = oj.evaluate("route", scene(ego=straight_log(8), lanes=[MAIN]), traffic=Parked(), width=1)
+        return results.runs["collision_count"][0]
+
+    assert collisions() == collisions() == 1
