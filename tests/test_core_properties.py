@@ -11,7 +11,7 @@ from pandas.testing import assert_frame_equal
 from pytest import approx
 
 import odyssey_jax as oj
-from odyssey_jax.runner import pool
+from odyssey_jax.engine import programs
 from odyssey_jax.sources.procedural import procedural_scene
 from planners.route import RouteFollower
 from tests.parity.twins import core_row, differences, habits, with_roadblocks
@@ -77,9 +77,9 @@ def test_a_score_does_not_depend_on_the_other_episodes(scenes):
 
 def test_scenes_of_one_size_class_share_one_compilation(scenes):
     runs(scenes[:1])
-    programs = pool._drive._cache_size(), pool._score._cache_size()
+    held = set(programs._KEPT._held), set(programs._TRACED._held)
     runs([procedural_scene(99, rows=120, live_actors=5), *scenes])
-    assert (pool._drive._cache_size(), pool._score._cache_size()) == programs
+    assert (set(programs._KEPT._held), set(programs._TRACED._held)) == held
 
 
 def test_a_nan_plan_fails_its_own_episode_only(scenes):
