@@ -12,6 +12,7 @@ from pytest import approx
 
 import odyssey_jax as oj
 from odyssey_jax.engine import programs
+from odyssey_jax.episode.cache import RECENT_TABLES
 from odyssey_jax.sources.procedural import procedural_scene
 from planners.route import RouteFollower
 from tests.parity.twins import core_row, differences, habits, with_roadblocks
@@ -178,8 +179,14 @@ def test_misuse_of_a_world_is_named(scenes):
 
 def test_a_damaged_cache_is_rebuilt(scenes, tmp_path, monkeypatch):
     monkeypatch.setenv("ODYSSEY_CACHE_DIR", str(tmp_path))
-    fresh, cached = oj.prepare(scenes[0]), oj.prepare(scenes[0])
-    (file,) = (tmp_path / "worlds").iterdir()
-    file.write_bytes(file.read_bytes()[:5000])
-    for world in (cached, oj.prepare(scenes[0])):
+
+    def from_disk():
+        RECENT_TABLES.clear()
+        return oj.prepare(scenes[0])
+
+    fresh, cached = from_disk(), from_disk()
+    shared, reactive = (tmp_path / "worlds").iterdir()
+    for file in shared, reactive:
+        file.write_bytes(file.read_bytes()[:5000])
+    for world in (cached, from_disk()):
         jax.tree.map(np.testing.assert_array_equal, world, fresh)
