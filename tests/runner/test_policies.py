@@ -129,7 +129,7 @@ def test_without_jit_a_planner_runs_on_every_tick(scenes):
 
 
 class Ramp(oj.HostPlanner):
-    """Changes all rows of its memory in place, and then raises for the episodes that are `bad` on this tick."""
+    """Changes all rows of its memory in place, and then raises if an episode is `bad` on this tick."""
 
     def __init__(self, bad, held):
         self._bad, self._held = bad, held
