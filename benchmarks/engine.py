@@ -48,7 +48,7 @@ def timed(planner: Any, *scenes: Any, **options: Any) -> tuple[float, int]:
 
 
 def first_result(traffic: str) -> Figures:
-    """Its process has empty caches. It goes on to edit the planner."""
+    """The first run in this traffic. It goes on to edit the planner."""
     timed(follower(), traffic=traffic)
     first = time.process_time()
     unchanged = min(timed(follower(), traffic=traffic)[0] for _ in range(3))
