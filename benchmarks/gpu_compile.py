@@ -43,6 +43,7 @@ from planners.learned import dagger, imitation, tuning
 from planners.learned.planner import Learned, LearnedCommand
 from planners.log import LogFollower
 from planners.route import RouteFollower
+from planners.training.optimiser import OPTIMISER
 
 WIDTH, SIZE = 256, "standard"
 PLANS = 4096  # that NAVSIM's scoring judges together on an accelerator
@@ -155,7 +156,7 @@ def imitating(react: str) -> Iterator[Program]:
     samples = _batch(
         jax.eval_shape(lambda found: take(found, (0, 0)), _result(segment)[1][0]), imitation.BATCH
     )
-    moments = jax.eval_shape(imitation.OPTIMISER.init, planner.weights)
+    moments = jax.eval_shape(OPTIMISER.init, planner.weights)
     yield Program(
         functools.partial(imitation._update, planner.guidance), (planner.weights, moments, samples, _floats())
     )

@@ -3,8 +3,9 @@
 Names load on first use, so that the command line starts without JAX.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from odyssey_jax.entry_points import lazy_names
 
 if TYPE_CHECKING:
     from odyssey_jax.analysis.smooth import SmoothScore, smooth_score
@@ -33,40 +34,30 @@ if TYPE_CHECKING:
     from odyssey_jax.world.tables import World
 
 _EXPORTS = {
-    "analysis.smooth": ("SmoothScore", "smooth_score"),
-    "api": ("evaluate", "falsify", "load_results", "load_scenes", "sensitivities", "sweep"),
-    "episode.notes": ("Boxes", "Lines", "Points"),
-    "episode.prepare": ("prepare",),
-    "episode.rollout": ("rollout",),
-    "episode.tick": ("reset", "step"),
-    "errors": ("InputError",),
-    "scoring.score": ("Score", "penalties", "score"),
-    "navsim.score_plans": ("score_plans",),
-    "report.results": ("Episode", "Results"),
-    "report.gradients": ("Sensitivities",),
-    "rules": ("Rules",),
-    "engine.host_planner": ("Batch", "HostPlanner"),
-    "engine.sensor": ("Frame", "Images", "Sensor"),
-    "scene.file": ("save_scene",),
-    "scene.types": ("Scene",),
-    "inputs.observation": ("Observation", "observe"),
-    "episode.planner": ("Planner",),
-    "training.rewards": ("Transition", "reward", "step_and_reset"),
-    "inputs.cameras": ("Cameras",),
-    "sources.gps": ("match_trace",),
-    "world.bodies": ("Actors",),
-    "world.state": ("End", "State", "Trace"),
-    "world.tables": ("World",),
+    ".analysis.smooth": ("SmoothScore", "smooth_score"),
+    ".api": ("evaluate", "falsify", "load_results", "load_scenes", "sensitivities", "sweep"),
+    ".episode.notes": ("Boxes", "Lines", "Points"),
+    ".episode.prepare": ("prepare",),
+    ".episode.rollout": ("rollout",),
+    ".episode.tick": ("reset", "step"),
+    ".errors": ("InputError",),
+    ".scoring.score": ("Score", "penalties", "score"),
+    ".navsim.score_plans": ("score_plans",),
+    ".report.results": ("Episode", "Results"),
+    ".report.gradients": ("Sensitivities",),
+    ".rules": ("Rules",),
+    ".engine.host_planner": ("Batch", "HostPlanner"),
+    ".engine.sensor": ("Frame", "Images", "Sensor"),
+    ".scene.file": ("save_scene",),
+    ".scene.types": ("Scene",),
+    ".inputs.observation": ("Observation", "observe"),
+    ".episode.planner": ("Planner",),
+    ".training.rewards": ("Transition", "reward", "step_and_reset"),
+    ".inputs.cameras": ("Cameras",),
+    ".sources.gps": ("match_trace",),
+    ".world.bodies": ("Actors",),
+    ".world.state": ("End", "State", "Trace"),
+    ".world.tables": ("World",),
 }
-_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_MODULE_OF)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__ = sorted(name for names in _EXPORTS.values() for name in names)
+__getattr__, __dir__ = lazy_names(__name__, _EXPORTS)

@@ -3,10 +3,9 @@
 Names load on first use, so that the command line starts without torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from odyssey_jax.errors import import_extra
+from odyssey_jax.entry_points import lazy_names
 
 if TYPE_CHECKING:
     from render_bridge.dlpack import to_jax, to_torch
@@ -25,25 +24,12 @@ __all__ = [
     "to_jax",
     "to_torch",
 ]
-_MODULE_OF = {
-    "SplatSensor": "sensor",
-    "load_gaussians": "files",
-    "reconstruct_log": "reconstruct.run",
-    "save_gaussians": "files.archive",
-    "synthetic_gaussians": "synthetic",
-    "to_jax": "dlpack",
-    "to_torch": "dlpack",
+_EXPORTS = {
+    ".dlpack": ("to_jax", "to_torch"),
+    ".files": ("load_gaussians",),
+    ".files.archive": ("save_gaussians",),
+    ".reconstruct.run": ("reconstruct_log",),
+    ".sensor": ("SplatSensor",),
+    ".synthetic": ("synthetic_gaussians",),
 }
-_NEEDS = ("torch", "numba", "plyfile")
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for module in _NEEDS:
-        import_extra(module, "render")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return [*globals(), *__all__]
+__getattr__, __dir__ = lazy_names(__name__, _EXPORTS, needs=("torch", "numba", "plyfile"), extra="render")

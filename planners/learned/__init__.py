@@ -1,24 +1,20 @@
-"""Small planners that learn by imitating the expert.
+"""Planners that learn. `train` and `load` serve every kind of them."""
 
-Names load on first use, so that the command line starts without JAX.
-"""
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from odyssey_jax.entry_points import lazy_names
 
 if TYPE_CHECKING:
-    from planners.learned.planner import Learned, LearnedCommand, load
-    from planners.learned.training import train
+    from planners.learned.planner import Learned, LearnedCommand
+    from planners.training.loop import train
+    from planners.training.weights import load
 
 __all__ = ["Learned", "LearnedCommand", "load", "train"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "training" if name == "train" else "planner"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-
-
-def __dir__() -> list[str]:
-    return [*globals(), *__all__]
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        ".planner": ("Learned", "LearnedCommand"),
+        "..training.loop": ("train",),
+        "..training.weights": ("load",),
+    },
+)

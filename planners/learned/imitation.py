@@ -29,9 +29,11 @@ from planners.expert.planner import Memory
 from planners.expert.speeds import CREEPING, SpeedPolicy
 from planners.learned.candidates import POINTS, Candidate, steering_into
 from planners.learned.features import ChoiceFeatures, ControlFeatures, control_features
-from planners.learned.network import Network, Weights, network_of
+from planners.learned.network import Network, network_of
 from planners.learned.planner import Decision
 from planners.tracking import ACCEL_LAG_TICKS, PLAN_TIMES, SPEED_LEAD_S
+from planners.training.optimiser import stepped
+from planners.training.weights import Weights
 
 # By its mean distance from the expert's lane, a candidate is acceptable if within the first of the nearest.
 # A tick gives no sample if the nearest is beyond the second.
@@ -42,11 +44,6 @@ UNDERBRAKING_WEIGHT = 2.0  # to brake too little costs this many times as much a
 LOSSES = ("way", "accel", "aside")  # as the columns of history.csv name them
 
 BATCH = 128
-PEAK_RATE, LAST_RATE, WARM_STEPS = 3e-3, 3e-5, 50
-# The rate is applied by `stepped`, so that one compiled program serves runs of every length.
-OPTIMISER = optax.chain(
-    optax.clip_by_global_norm(1.0), optax.scale_by_adam(), optax.add_decayed_weights(0.05)
-)
 
 
 class ExpertAction(NamedTuple):
@@ -150,13 +147,6 @@ def imitate(
     return weights, moments, np.stack(history)
 
 
-def learning_rates(steps: int) -> list[float]:
-    """For a whole run: a short rise, and then half a cosine."""
-    step = np.arange(steps)
-    falling = LAST_RATE + (PEAK_RATE - LAST_RATE) * (1 + np.cos(np.pi * step / steps)) / 2
-    return (falling * np.minimum((step + 1) / WARM_STEPS, 1)).tolist()
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _update(
     kind: str, weights: Weights, moments: optax.OptState, batch: Sample, rate: Float[Array, ""]
@@ -169,12 +159,3 @@ def _update(
 
     gradient, parts = jax.grad(loss, has_aux=True)(weights)
     return *stepped(weights, moments, gradient, rate), parts
-
-
-@jax.jit
-def stepped(
-    weights: Weights, moments: optax.OptState, gradient: Weights, rate: Float[Array, ""]
-) -> tuple[Weights, optax.OptState]:
-    """The weights and the optimiser's state after one step against a gradient."""
-    direction, moments = OPTIMISER.update(gradient, moments, weights)
-    return jax.tree.map(lambda weight, step: weight - rate * step, weights, direction), moments

@@ -1,22 +1,12 @@
-"""The network, which chooses a candidate path and then how to drive along it, and the file of its weights.
-
-That file is a NumPy archive of plain arrays, which is read without unpickling.
-"""
+"""The network, which chooses a candidate path and then how to drive along it."""
 
 import functools
-import zipfile
-import zlib
-from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from odyssey_jax.errors import InputError
-from odyssey_jax.files import replacing
 from odyssey_jax.geometry.frames import Values
 from odyssey_jax.scene.types import Command
 from planners.encoders import RouteAttention, SegmentEncoder
@@ -28,15 +18,11 @@ from planners.learned.features import (
     ChoiceFeatures,
     ControlFeatures,
 )
-
-Weights = dict[str, Any]  # nested, with an array at each leaf
+from planners.training.weights import Weights
 
 CANDIDATE_WIDTH, TOKEN_WIDTH, WIDTH = 48, 16, 64
 UNHINDERED_MPS2 = 3.0  # what an actor allows before the network has learned anything
 SOFTNESS_MPS2 = 0.25  # of the minimum over what the road and each actor allow
-
-FORMAT = 1  # of weights and checkpoints. Another network or other features need a new one beside it
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError)  # of an archive
 
 
 class Network(nnx.Module):
@@ -129,39 +115,3 @@ class _CommandEncoder(nnx.Module):
 
 def _pooled(rows: Float[Array, "rows width"], mask: Bool[Array, " rows"]) -> Float[Array, " width"]:
     return jnp.max(jnp.where(mask[:, None], nnx.relu(rows), 0.0), axis=0)
-
-
-def save_weights(path: Path, kind: str, weights: Weights) -> None:
-    """Write the weights of a network with this kind of guidance."""
-    arrays = {_name(where): np.asarray(array) for where, array in jax.tree.leaves_with_path(weights)}
-    with replacing(path) as file:
-        np.savez(file, allow_pickle=False, format=FORMAT, guidance=kind, **arrays)
-
-
-def load_weights(path: Path) -> tuple[str, Weights]:
-    """The kind of guidance, and the weights."""
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            version, kind, arrays = int(archive["format"]), str(archive["guidance"]), dict(archive)
-    except OSError as error:
-        raise InputError(f"cannot read the planner {path}: {error.strerror}") from error
-    except DAMAGE as error:
-        raise InputError(f"{path} is not a planner that `odyssey train` wrote, or it is damaged") from error
-    if version != FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this version reads format {FORMAT}: upgrade odyssey-jax"
-        )
-    if kind not in FIT_FEATURES:
-        raise InputError(f"{path} is damaged: its guidance is {kind!r}")
-
-    def read(where: tuple, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-        array = arrays.get(_name(where), np.zeros(0))
-        if (array.shape, array.dtype) != (wanted.shape, wanted.dtype) or not np.isfinite(array).all():
-            raise InputError(f"{path} is damaged: {_name(where)} is not a finite float32{list(wanted.shape)}")
-        return jnp.asarray(array)
-
-    return kind, jax.tree.map_with_path(read, blueprint(kind)[1])
-
-
-def _name(where: tuple) -> str:
-    return jax.tree_util.keystr(where, simple=True, separator=".")

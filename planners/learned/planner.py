@@ -20,8 +20,9 @@ from planners.expert.paths import lag_compensated
 from planners.expert.speeds import COMFORT_BRAKING_MPS2, CREEPING, SpeedPolicy
 from planners.learned.candidates import Candidate, find_candidates, steering_into
 from planners.learned.features import ChoiceFeatures, choice_features, control_features
-from planners.learned.network import Weights, load_weights, network_of, save_weights
+from planners.learned.network import blueprint, network_of
 from planners.tracking import PLAN_TIMES, arc
+from planners.training.weights import Weights, WeightsFile, save_weights
 
 SHIPPED = Path(__file__).parent / "trained"
 MAX_ACCEL_MPS2 = 1.8
@@ -49,15 +50,13 @@ class Learned(Planner):
     ('actors', 'lanes', 'signals', 'route')
     """
 
-    weights: Weights = struct.field(
-        default_factory=lambda: load_weights(SHIPPED / "route.npz")[1], repr=False
-    )
+    weights: Weights = struct.field(default_factory=lambda: _shipped("route"), repr=False)
     guidance: ClassVar[str] = "route"
     inputs: ClassVar[tuple[str, ...]] = ("actors", "lanes", "signals", "route")
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a file for `load`. If its name ends in .npz, it also serves as a planner's name."""
-        save_weights(Path(path), self.guidance, self.weights)
+        save_weights(path, self.weights, guidance=self.guidance)
 
     def init(self, key: PRNGKeyArray) -> Tracks:
         return no_tracks(ACTORS)
@@ -83,9 +82,7 @@ class LearnedCommand(Learned):
     False
     """
 
-    weights: Weights = struct.field(
-        default_factory=lambda: load_weights(SHIPPED / "command.npz")[1], repr=False
-    )
+    weights: Weights = struct.field(default_factory=lambda: _shipped("command"), repr=False)
     guidance: ClassVar[str] = "command"
     inputs: ClassVar[tuple[str, ...]] = ("actors", "lanes", "signals")
 
@@ -93,17 +90,16 @@ class LearnedCommand(Learned):
 GUIDED_BY: dict[str, type[Learned]] = {"route": Learned, "command": LearnedCommand}
 
 
-def load(path: str | os.PathLike) -> Learned:
-    """The planner in a file that `odyssey train` or `save` wrote.
+def planner_in(file: WeightsFile) -> Learned:
+    """The planner that `save` wrote."""
+    kind = file.text("guidance")
+    if kind not in GUIDED_BY:
+        raise file.damaged(f"its guidance is {kind!r}")
+    return GUIDED_BY[kind](file.weights(blueprint(kind)[1]))
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     LearnedCommand().save(f"{folder}/planner.npz")
-    ...     load(f"{folder}/planner.npz")
-    LearnedCommand()
-    """
-    kind, weights = load_weights(Path(path))
-    return GUIDED_BY[kind](weights)
+
+def _shipped(kind: str) -> Weights:
+    return WeightsFile(SHIPPED / f"{kind}.npz").weights(blueprint(kind)[1])
 
 
 def decide(planner: Learned, memory: Tracks, obs: Observation) -> Decision:

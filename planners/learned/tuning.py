@@ -17,9 +17,9 @@ from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
 from planners.learned.dagger import batch_of
-from planners.learned.imitation import stepped
-from planners.learned.network import Weights
 from planners.learned.planner import Learned
+from planners.training.optimiser import stepped
+from planners.training.weights import Weights
 
 DRIVES = 8  # the most in one step
 RATE = 3e-5

@@ -17,7 +17,7 @@ from odyssey_jax.scene.types import Lane, RoadMap
 from odyssey_jax.scene.validation import validated_with_warning
 from odyssey_jax.world.legend import Legend
 from odyssey_jax.world.overflow import TOO_LARGE
-from planners.learned import Learned, train, training
+from planners.learned import Learned, learner, train
 from tests.scene import crossroads
 from tests.scene.crossroads import STRAIGHT_ON, drive, path
 
@@ -121,7 +121,7 @@ def test_training_leaves_it_out(monkeypatch, caplog):
     def collect(_, tables, *arguments, **options):
         raise InterruptedError([round(float(np.ptp(table.route.span))) for table in tables])
 
-    monkeypatch.setattr(training, "collect", collect)
+    monkeypatch.setattr(learner, "collect", collect)
     with pytest.raises(InterruptedError, match=r"^\[30\]$"):  # 5 s at 6 m/s
         train([driven(0.6), driven(6.0)], start=Learned())
     assert "no planner can score it: at-0.6" in caplog.text

@@ -29,7 +29,7 @@ OPTIONS = [text for name, value in BUDGET.items() for text in (f"--{name}", str(
 KILLED_IN_ROUND_3 = """
 import os, signal, sys
 from odyssey_jax.cli.main import main
-from planners.learned.checkpoints import RunFolder
+from planners.training.checkpoints import RunFolder
 
 save = RunFolder.save
 RunFolder.save = lambda *given: os.kill(os.getpid(), signal.SIGKILL) if given[1] == 3 else save(*given)

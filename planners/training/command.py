@@ -2,12 +2,12 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
 from odyssey_jax.errors import InputError
-from planners.learned.settings import GUIDANCE, Settings
+from planners.training.settings import METHODS, Settings
 
 SCENE_SEED = 101  # of generated training scenes. Test on another
 
@@ -53,11 +53,10 @@ def run(
     if generate is not None and (scenes or generate < 1):
         raise InputError("--generate takes a count of at least 1, and stands in the place of scene files")
 
-    from planners.learned.checkpoints import PLANNER
-    from planners.learned.planner import GUIDED_BY, load
-    from planners.learned.training import check_start, train
+    from planners.training.checkpoints import PLANNER
+    from planners.training.loop import check_start, train
 
-    first = None if start is None else GUIDED_BY[GUIDANCE[start]]() if start in GUIDANCE else load(start)
+    first = None if start is None else _trained(start)
     check_start(settings, first)
     sources = _generated(out, generate) if generate else scenes or None
     train(sources, **dataclasses.asdict(settings), start=first, out=out, progress=True)
@@ -65,11 +64,19 @@ def run(
     return 0
 
 
+def _trained(name: str) -> Any:
+    """A shipped planner, or the one in a file."""
+    from planners.training.weights import load
+
+    shipped = name in METHODS and METHODS[name].shipped
+    return Settings(planner=name).planner_type() if shipped else load(name)
+
+
 def _generated(out: Path, count: int) -> list[Path]:
     """The files of the first `count` scenes. A run that has begun to train keeps the ones it has."""
     from odyssey_jax.generate.scenes import write_scenes
     from odyssey_jax.generate.towns import Towns
-    from planners.learned.checkpoints import MANIFEST
+    from planners.training.checkpoints import MANIFEST
 
     def files() -> list[Path]:
         return sorted((out / "scenes").glob(f"town-{SCENE_SEED}-*"))[:count]

@@ -16,16 +16,11 @@ from jaxtyping import Float
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.files import DRAFTS, locked, replacing
-from planners.learned.features import ChoiceFeatures, ControlFeatures, Guidance
-from planners.learned.imitation import Sample
-from planners.learned.network import DAMAGE, FORMAT, Weights
-from planners.learned.settings import Settings
+from planners.training.settings import Settings
+from planners.training.weights import DAMAGE, FORMAT, Weights
 
 MANIFEST, CHECKPOINTS, SAMPLES = "training.json", "checkpoints", "lessons"
 PLANNER, HISTORY = "planner.npz", "history.csv"
-_LAYOUT = Sample._make(
-    [ChoiceFeatures._make([0, 0, Guidance._make([0] * 3)]), 0, 0, ControlFeatures._make([0] * 3), 0, 0, 0]
-)
 
 
 class Progress(NamedTuple):
@@ -56,18 +51,18 @@ class RunFolder:
         """Replace the checkpoint by that after `done` rounds."""
         self._manager.save(done, args=ocp.args.StandardSave(progress))
 
-    def save_samples(self, round_: int, samples: Sample) -> None:
-        """Keep a round's samples. This comes before its checkpoint."""
+    def save_samples(self, round_: int, samples: Any) -> None:
+        """Keep a round's samples, a pytree of arrays. This comes before its checkpoint."""
         (self.folder / SAMPLES).mkdir(exist_ok=True)
         with replacing(self.folder / SAMPLES / f"{round_}.npz") as file:
             np.savez(file, *jax.tree.leaves(samples), allow_pickle=False)
 
-    def samples(self, round_: int) -> Sample:
-        """Those of a round that is done."""
+    def samples(self, round_: int, layout: Any) -> Any:
+        """Those of a round that is done, as a pytree with the structure of `layout`."""
         path = self.folder / SAMPLES / f"{round_}.npz"
         try:
             with np.load(path, allow_pickle=False) as archive:
-                return jax.tree.unflatten(jax.tree.structure(_LAYOUT), list(archive.values()))
+                return jax.tree.unflatten(jax.tree.structure(layout), list(archive.values()))
         except (FileNotFoundError, *DAMAGE) as error:
             raise self._damaged(path) from error
 
