@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from odyssey_jax.api import evaluate, falsify, load_results, load_scenes, sensitivities, sweep
     from odyssey_jax.engine.host_planner import Batch, HostPlanner
     from odyssey_jax.engine.sensor import Frame, Images, Sensor
+    from odyssey_jax.episode.midway import reset_at
     from odyssey_jax.episode.notes import Boxes, Lines, Points
     from odyssey_jax.episode.planner import Planner
     from odyssey_jax.episode.prepare import prepare
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     ".analysis.smooth": ("SmoothScore", "smooth_score"),
     ".api": ("evaluate", "falsify", "load_results", "load_scenes", "sensitivities", "sweep"),
+    ".episode.midway": ("reset_at",),
     ".episode.notes": ("Boxes", "Lines", "Points"),
     ".episode.prepare": ("prepare",),
     ".episode.rollout": ("rollout",),

@@ -51,7 +51,7 @@ class Scenes(struct.PyTreeNode):
 class Bank:
     """Room for scenes of one size class. The one that was used longest ago gives way to a new one."""
 
-    def __init__(self, like: World, size: str, width: int) -> None:
+    def __init__(self, like: World, size: str, width: int, *, room: int | None = None) -> None:
         like = like.replace(size=size)
         self._size, self._width = size, width
         self._paddings = paddings(like, size)
@@ -59,7 +59,7 @@ class Bank:
         self._tree = jax.tree.structure(like)
         self._written: set[int] = set()
         self._places: dict[str, int] = {}
-        self.room = width if width <= _ROOM_AT_ONCE else _LEAST_ROOM
+        self.room = room or (width if width <= _ROOM_AT_ONCE else _LEAST_ROOM)
         self._held = self._blank(self.room) if xla.for_cpu() else jax.device_put(self._blank(self.room))
         self._on_device: Scenes | None = None
 

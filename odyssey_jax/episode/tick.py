@@ -48,8 +48,20 @@ def reset(
 def first_state(world: World, rules: Rules, model: Traffic, inputs: tuple[str, ...]) -> State:
     """`reset`, with checked arguments."""
     world.check(rules)
-    ego, tick = _first_ego(world, rules), jnp.int32(0)
-    opened = jnp.full(world.capacity("sections"), NEVER, jnp.int32)
+    closed = jnp.full(world.capacity("sections"), NEVER, jnp.int32)
+    return initial_state(world, rules, model, inputs, jnp.int32(0), first_ego(world, rules), closed)
+
+
+def initial_state(
+    world: World,
+    rules: Rules,
+    model: Traffic,
+    inputs: tuple[str, ...],
+    tick: Int[Array, ""],
+    ego: Ego,
+    opened: Int[Array, " sections"],
+) -> State:
+    """An episode that has no past but the openings of its sections. `midway.py` begins one after tick 0."""
     if getattr(model, "opens_at_reset", False):
         opened = sections.open_sections(world.sections, opened, ego, tick)
     memory, actors = model.init(world, rules, _moment(world, tick, opened, ego, ego))
@@ -60,7 +72,7 @@ def first_state(world: World, rules: Rules, model: Traffic, inputs: tuple[str, .
         history=jnp.tile(observation.history_row(ego), (observation.HISTORY_TICKS, 1)),
         opened=opened,
         guidance=Guidance(route.start_on_route(world.route, ego), tick),
-        arrival=Arrival(tick, jnp.float32(0)),
+        arrival=Arrival(jnp.int32(0), jnp.float32(0)),
         traffic=model,
         traffic_memory=memory,
         actors=actors,
@@ -183,7 +195,8 @@ def check_plan(plan: Any, plan_dt: float) -> Plan:
     return jnp.asarray(plan, jnp.float32)
 
 
-def _first_ego(world: World, rules: Rules) -> Ego:
+def first_ego(world: World, rules: Rules) -> Ego:
+    """The ego at tick 0."""
     if not rules.episode.perturbs_start:
         return bicycle.start(world.log)
     start = world.parts[Start]

@@ -49,7 +49,9 @@ class Reactive(struct.PyTreeNode):
         dropped, logged = replay.gate(dropped, logged, spawns, now.ego.box, _gate_rules(world, rules))
         stall = jnp.full((3, len(fleet.arc)), -1.0)
         manager = junctions.idle(len(fleet.arc)) if rules.fleet.intersection_manager else None
-        memory = Memory(fleet, stall, world.reactive.hand_off.considered, dropped, manager)
+        # An episode that begins after the hand-off admits those vehicles as late ones.
+        spent = world.reactive.hand_off.considered & (now.tick < WARMUP_TICKS)
+        memory = Memory(fleet, stall, spent, dropped, manager)
         return memory, _all_actors(logged, fleet, world)
 
     def step(self, memory: Memory, world: World, rules: Rules, now: Moment) -> tuple[Memory, Actors]:
