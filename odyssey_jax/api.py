@@ -19,7 +19,7 @@ from odyssey_jax.campaign.episodes import episode_key
 from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.local_runner import RunConfig
 from odyssey_jax.campaign.run import run_campaign
-from odyssey_jax.campaign.scene_list import Source, list_scenes
+from odyssey_jax.campaign.scene_list import Source, list_scenes, shard_of
 from odyssey_jax.campaign.scene_sets import chosen_scenes
 from odyssey_jax.campaign.store import Store
 from odyssey_jax.engine.failures import name_of
@@ -111,10 +111,7 @@ def evaluate(
     entries = entries if only is None else chosen_scenes(entries, only)
     if not entries or not modes or (width is not None and width < 1):
         raise InputError("evaluate needs at least one scene, one kind of traffic and a width of at least 1")
-    if not 1 <= index <= count:
-        raise InputError(f"there is no shard {index}/{count}: shards count from 1/N to N/N")
-    if count > len(entries):
-        raise InputError(f"{len(entries)} scenes cannot fill {count} shards")
+    shard_of(entries, shard)  # it must exist
     if retry_failed and out is None:
         raise InputError("only a run with a results folder (`out`) has failed episodes to retry")
     if record and (out is None or ray not in (None, "local")):

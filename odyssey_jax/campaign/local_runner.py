@@ -106,12 +106,8 @@ class LocalRunner:
         return dependencies_of(subjects | ({} if self._sensor is None else {"sensor": self._sensor}))
 
     def sensor_files(self, scenes: Sequence[str]) -> dict[str, Any]:
-        """What the sensor says of the files from which it draws each scene, if it has any."""
-        if (checksum := getattr(self._sensor, "checksum", None)) is None:
-            return {}
-        with ThreadPoolExecutor(_READERS) as readers:
-            checksums = zip(scenes, readers.map(checksum, scenes), strict=True)
-            return {name: found for name, found in checksums if found}
+        """Those of this run's sensor."""
+        return sensor_files(self._sensor, scenes)
 
     def prefix_tasks(self, entries: Sequence[Entry]) -> list[Task]:
         """The episodes whose prefixes all shards and workers of a run drive: the first that can be scored."""
@@ -166,6 +162,15 @@ class LocalRunner:
             yield from run_episodes(
                 policy, tasks, config.traffic, config.rules, seed=config.seed, width=self._width
             )
+
+
+def sensor_files(sensor: Sensor | None, scenes: Sequence[str]) -> dict[str, Any]:
+    """What a sensor says of the files from which it draws each scene, if it has any."""
+    if (checksum := getattr(sensor, "checksum", None)) is None:
+        return {}
+    with ThreadPoolExecutor(_READERS) as readers:
+        checksums = zip(scenes, readers.map(checksum, scenes), strict=True)
+        return {name: found for name, found in checksums if found}
 
 
 def sample_world(entries: Sequence[Entry], rules: Rules, inputs: Sequence[str] = ()) -> World | None:

@@ -7,12 +7,10 @@ import logging
 from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from odyssey_jax.campaign.episodes import Task
 from odyssey_jax.campaign.identity.manifest import Listed, Manifest
 from odyssey_jax.campaign.local_runner import LocalRunner, RunConfig
+from odyssey_jax.campaign.progress import progress_bar
 from odyssey_jax.campaign.ray_runner import RayRunner
 from odyssey_jax.campaign.records import Key, Record
 from odyssey_jax.campaign.resuming import check_kept_episodes
@@ -151,14 +149,11 @@ def _recorded(task: Task, store: Store) -> Task:
 def _collect(
     ending: Iterator[Record], keep: Callable[[Record], None], tasks: Sequence[Task], progress: bool
 ) -> None:
-    console, shown = Console(stderr=True), set[str]()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=console, transient=True, disable=not (progress and console.is_terminal))
-    with bar, contextlib.closing(ending):  # type: ignore[type-var]
-        driving = bar.add_task("Driving", total=sum(len(task.reacts) for task in tasks))
+    bar, shown = progress_bar("Driving", sum(len(task.reacts) for task in tasks), shown=progress), set[str]()
+    with bar as advance, contextlib.closing(ending):  # type: ignore[type-var]
         for record in ending:
             keep(record)
-            bar.advance(driving)
+            advance()
             if record.traceback and record.traceback not in shown and len(shown) < _TRACEBACKS:
                 shown.add(record.traceback)
                 _log.warning("%s (%s): %s\n%s", *record.key, record.row["status"], record.traceback.rstrip())

@@ -91,6 +91,16 @@ def list_scenes(sources: Source | Iterable[Source], *, tags: Iterable[str] = ())
     return _named_apart(_tagged(entries, set(tags)))
 
 
+def shard_of(entries: Sequence[Entry], shard: tuple[int, int]) -> Sequence[Entry]:
+    """Of the shard `(i, n)`: every nth entry from the ith on, counting from 1."""
+    index, count = shard
+    if not 1 <= index <= count:
+        raise InputError(f"there is no shard {index}/{count}: shards count from 1/N to N/N")
+    if count > len(entries):
+        raise InputError(f"{len(entries)} scenes cannot fill {count} shards")
+    return entries[index - 1 :: count]
+
+
 def _entry(
     source: Scene | Path, name: str, tags: tuple[str, ...], provenance: Mapping[str, Any], digest: str
 ) -> Entry:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from odyssey_jax.report.results import Results
 
 _SHOWN = ("RouteDS", "SDC", "RC", "PLCA", "PLCS", "Eff.", "Comf.")
-_FAILURES_SHOWN = 10
+FAILURES_SHOWN = 10
 
 
 def run(
@@ -76,8 +76,7 @@ def run(
     """
     if planner is None and gaussians is None:
         raise InputError("--planner is required: a built-in name such as route, file.py:name, or agent.yaml")
-    if not (part := re.fullmatch(r"(\d+)/(\d+)", shard)):
-        raise InputError(f"--shard is I/N, such as 1/4, not {shard!r}")
+    part = parsed_shard(shard)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a PyTorch planner shares the GPU
     if gpus is not None:
         _use_gpus(gpus, ray)
@@ -103,7 +102,7 @@ def run(
         width=width,
         progress=True,
         out=out,
-        shard=(int(part[1]), int(part[2])),
+        shard=part,
         ray=ray,
         sensor=Rendering(gaussians=gaussians, fixer=fixer, jpeg=jpeg, schematic=schematic),
         retry_failed=retry_failed,
@@ -145,10 +144,10 @@ def conclude(results: "Results") -> int:
 
     runs = counted(results.runs)
     failures = runs[runs["status"] != "complete"]
-    for row in failures.head(_FAILURES_SHOWN).itertuples():
+    for row in failures.head(FAILURES_SHOWN).itertuples():
         print(f"odyssey: {row.scene} ({row.react}): {row.status}: {row.reason}", file=sys.stderr)
-    if len(failures) > _FAILURES_SHOWN:
-        print(f"odyssey: and {len(failures) - _FAILURES_SHOWN} more that are not complete", file=sys.stderr)
+    if len(failures) > FAILURES_SHOWN:
+        print(f"odyssey: and {len(failures) - FAILURES_SHOWN} more that are not complete", file=sys.stderr)
     flawed = runs[(runs["status"] == "complete") & (runs["reason"] != "")]
     for row in flawed.drop_duplicates("scene").itertuples():
         print(f"odyssey: warning: {row.scene}: {row.reason}", file=sys.stderr)
@@ -156,6 +155,13 @@ def conclude(results: "Results") -> int:
     for line in left_out(results.runs):
         print(line)
     return 0 if results.final else 1
+
+
+def parsed_shard(shard: str) -> tuple[int, int]:
+    """The two numbers of `--shard`."""
+    if not (part := re.fullmatch(r"(\d+)/(\d+)", shard)):
+        raise InputError(f"--shard is I/N, such as 1/4, not {shard!r}")
+    return int(part[1]), int(part[2])
 
 
 def visible_gpus(chosen: str, visible: str | None) -> str:

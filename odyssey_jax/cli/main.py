@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 import tyro
 
 from odyssey_jax.campaign import stopping
-from odyssey_jax.cli import check, eval, export, generate, import_, inspect, pseudo, report, rescore
+from odyssey_jax.cli import check, dataset, eval, export, generate, import_, inspect, pseudo, report, rescore
 from odyssey_jax.entry_points import load_entry
 from odyssey_jax.errors import InputError
 
 ENTRY_POINTS = "odyssey_jax.commands"
 COMMANDS: dict[str, Callable[..., int]] = {
     "check": check.run,
+    "dataset": dataset.run,
     "eval": eval.run,
     "export": export.run,
     "import": import_.run,

@@ -39,6 +39,7 @@ class EpisodeSpec(Episode):
     tables: SceneTables
     react: str  # the name of its traffic
     rules: Rules  # those of one run may differ in their leaves
+    start: float | None = None  # as in `Simulator.place`
 
 
 class Driven(NamedTuple):
@@ -91,7 +92,7 @@ class Pool(Generic[Spec]):
         ):
             spec, row = self._waiting.popleft(), self._specs.index(None)
             try:
-                self._world.place(row, spec.tables, spec.rules)
+                self._world.place(row, spec.tables, spec.rules, start=spec.start)
             except InputError as error:
                 yield spec, self._size, Failure("input_missing", str(error))
             else:

@@ -14,6 +14,7 @@ from odyssey_jax.engine.bank import Scenes
 from odyssey_jax.engine.packing import Packed, pack
 from odyssey_jax.engine.programs import is_ours
 from odyssey_jax.engine.view import View
+from odyssey_jax.episode.midway import placed, start_tick
 from odyssey_jax.episode.rollout import frame_of, trace_of, trace_ticks
 from odyssey_jax.episode.tick import first_state, next_state
 from odyssey_jax.loops import take
@@ -77,6 +78,7 @@ class NewEpisodes(NamedTuple):
     idle: Bool[np.ndarray, " rows"]
     scene: Int[np.ndarray, " rows"]
     rules: Float[np.ndarray, "rows leaves"]
+    start: Float[np.ndarray, " rows"] | None = None  # the share of the log that lies before each
 
 
 def _row(setup: Setup, world: World, carried: Carried, plan: Float[Array, "poses 3"]) -> Rows:
@@ -94,7 +96,10 @@ def _row(setup: Setup, world: World, carried: Carried, plan: Float[Array, "poses
 
 def _first_row(setup: Setup, scenes: Scenes, traffic: Traffic, new: Any) -> Rows:
     world, rules = scenes.world(new.scene), jax.tree.unflatten(setup.rules, new.rules)
-    state = first_state(world, rules, traffic, setup.inputs)
+    if new.start is None:
+        state = first_state(world, rules, traffic, setup.inputs)
+    else:
+        state = placed(world, rules, traffic, setup.inputs, start_tick(world, rules, new.start))
     state = state.replace(end=jnp.where(new.idle, End.TIME_LIMIT, state.end))
     return _row(setup, world, Carried(new.scene, rules, state), jnp.zeros((SKETCH_POSES, 3)))
 

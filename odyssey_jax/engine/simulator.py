@@ -51,6 +51,7 @@ class Simulator:
         self._rows: Rows | None = None
         self._scene = np.zeros(width, np.int32)
         self._rules = np.tile(_leaves(rules), (width, 1))
+        self._starts: Float[np.ndarray, " rows"] | None = None
         self._placed, self._fresh = np.zeros(width, bool), np.zeros(width, bool)
 
     @property
@@ -64,8 +65,15 @@ class Simulator:
         assert self._rows is not None
         return np.array(self._rows.status)[:, 0]
 
-    def place(self, row: int, scene: SceneTables, rules: Rules) -> None:
-        """Put a new episode in a row. It begins with the next `start`."""
+    def place(self, row: int, scene: SceneTables, rules: Rules, *, start: float | None = None) -> None:
+        """Put a new episode in a row. It begins with the next `start`.
+
+        With a `start` from 0 to 1, it begins that far into the log, and its score means nothing.
+        """
+        if start is not None and self._starts is None:
+            self._starts = np.zeros(self.width, np.float32)
+        if self._starts is not None:
+            self._starts[row] = start or 0
         load, self._placed[row] = scene.load, False
         scene = scene._replace(load=lambda: tables_for(load(), self._setup.inputs))
         self._bank = self._bank or Bank(scene.load(), self.size, self.width)
@@ -79,9 +87,12 @@ class Simulator:
         if fresh.any():
             # A row that has never had an episode gets one that has ended, so that its view makes sense.
             scene = np.where(self._placed, self._scene, self._scene[fresh][0])
-            new = NewEpisodes(fresh | (self._rows is None), ~fresh, scene, self._rules.copy())
+            starts = None if self._starts is None else self._starts.copy()
+            new = NewEpisodes(fresh | (self._rows is None), ~fresh, scene, self._rules.copy(), starts)
             rows = self._rows or self._blank(new)
-            self._rows = self._call(programs.start, self._setup, rows, new, donate=_ROWS, quickly=True)
+            self._rows = self._call(
+                programs.start, self._setup, rows, new, variant=starts is None, donate=_ROWS, quickly=True
+            )
         return fresh
 
     def step(self, plans: Any, plan_dt: float) -> None:

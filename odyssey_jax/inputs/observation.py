@@ -1,5 +1,6 @@
 """The list of inputs, and the observation that they make up."""
 
+import dataclasses
 import sys
 from collections.abc import Collection
 
@@ -76,8 +77,11 @@ class Observation(
     """
 
 
-_LISTED: list[Input] = [sys.modules[base.__module__].INPUT for base in reversed(Observation.__bases__[:-1])]
-INPUTS = {one.name: one for one in _LISTED}
+def _input_of(fields: type) -> Input:
+    return sys.modules[fields.__module__].INPUT
+
+
+INPUTS = {one.name: one for one in map(_input_of, reversed(Observation.__bases__[:-1]))}
 
 
 @single_precision
@@ -178,6 +182,12 @@ def built_on_demand(inputs: Collection[str]) -> list[Input]:
 def without_cameras(inputs: tuple[str, ...]) -> tuple[str, ...]:
     """The checked inputs that `observe` computes."""
     return tuple(name for name in check_inputs(inputs) if name != "cameras")
+
+
+def with_only(obs: Observation, inputs: Collection[str]) -> Observation:
+    """The observation of a planner that has declared only these inputs."""
+    others = (base for base in Observation.__bases__[:-1] if _input_of(base).name not in inputs)
+    return obs.replace(**{field.name: None for base in others for field in dataclasses.fields(base)})
 
 
 def tables_for(world: World, inputs: Collection[str]) -> World:
