@@ -22,6 +22,7 @@ def run(
     traffic: str | None = None,
     gaussians: Path | None = None,
     fixer: str = "auto",
+    look_seed: int | None = None,
     benchmark: Flag = False,
     overwrite: Flag = False,
 ) -> int:
@@ -37,6 +38,7 @@ def run(
         traffic: The traffic mode of that episode. The default is nr.
         gaussians: The scene's reconstruction, or the folder that has it. The default is schematic.
         fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        look_seed: Vary a schematic scene's light, weather and colours. The default is that of --results.
         benchmark: Print the time that an image takes.
         overwrite: Replace different files of the same names.
     """
@@ -48,7 +50,11 @@ def run(
         raise InputError("--traffic chooses an episode of --results; give both, or neither for the log")
     import render_bridge
 
-    sensor = render_bridge.SplatSensor(gaussians=gaussians, fixer=fixer)
+    if results is not None and look_seed is None and gaussians is None:
+        from odyssey_jax.campaign.store import Store
+
+        look_seed = (Store(results).manifest.configuration.get("sensor") or {}).get("look_seed")
+    sensor = render_bridge.SplatSensor(gaussians=gaussians, fixer=fixer, look_seed=look_seed)
 
     from odyssey_jax.api import BUNDLED
     from odyssey_jax.scene.file import load_scene, scene_files

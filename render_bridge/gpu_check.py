@@ -26,6 +26,7 @@ from render_bridge.gaussians import Gaussians, multiply
 from render_bridge.posing import PreparedScene
 from render_bridge.sensor import SplatSensor
 from render_bridge.synthetic import synthetic_gaussians
+from render_bridge.synthetic.looks import Look
 
 CAMERAS = Cameras(names=("CAM_L0", "CAM_F0", "CAM_R0"))
 COMPARED_GAUSSIANS = 1_000_000
@@ -42,7 +43,7 @@ class DenseSensor(SplatSensor):
         super().__init__(**options)
         self._count = count
 
-    def _prepare(self, scene: Scene, file: Path | None) -> PreparedScene:
+    def _prepare(self, scene: Scene, file: Path | None, look: Look) -> PreparedScene:
         return _dense_scene(scene, self._count)
 
 

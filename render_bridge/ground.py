@@ -57,15 +57,15 @@ class Surface:
 
 def stand(surface: Surface | None, poses: Planar, sizes: Float[np.ndarray, "count 3"]) -> Poses:
     """Boxes with their four wheels on the road. Without a surface, the road is z = 0."""
-    height, grade = np.zeros(len(poses)), np.zeros((len(poses), 2))
-    if surface is not None:
-        ahead = polyline.direction(poses[:, 2])
-        axes = np.stack([ahead, ahead[:, ::-1] * [-1, 1]], axis=1)
-        wheels = WHEELS * sizes[:, None, :2]
-        heights = surface.height((poses[:, None, :2] + wheels @ axes).reshape(-1, 2)).reshape(-1, 4)
-        # The wheels lie symmetrically, so least squares gives each slope on its own.
-        slopes = (heights[..., None] * wheels).sum(axis=1) / (wheels**2).sum(axis=1)
-        height, grade = heights.mean(axis=1), _limited((slopes[:, None] @ axes)[:, 0], MAX_GRADE)
+    if surface is None:
+        return level(poses, sizes[:, 2] / 2)
+    ahead = polyline.direction(poses[:, 2])
+    axes = np.stack([ahead, ahead[:, ::-1] * [-1, 1]], axis=1)
+    wheels = WHEELS * sizes[:, None, :2]
+    heights = surface.height((poses[:, None, :2] + wheels @ axes).reshape(-1, 2)).reshape(-1, 4)
+    # The wheels lie symmetrically, so least squares gives each slope on its own.
+    slopes = (heights[..., None] * wheels).sum(axis=1) / (wheels**2).sum(axis=1)
+    height, grade = heights.mean(axis=1), _limited((slopes[:, None] @ axes)[:, 0], MAX_GRADE)
     return attitude(poses, height + sizes[:, 2] / 2, np.column_stack([-grade, np.ones(len(poses))]))
 
 
@@ -85,6 +85,14 @@ def lift_ego(drive: Poses, ego: Float[np.ndarray, "3"]) -> Pose:
         share = (arc[before] - knots[before]) / lengths[best]
     pose = (1 - share) * drive[before] + share * drive[min(before + 1, len(drive) - 1)]
     return attitude(ego[None], pose[None, 2, 3], pose[None, :3, 2])[0]
+
+
+def level(poses: Planar, heights: Float[np.ndarray, " count"] | float) -> Poses:
+    """`attitude` without tilt, in a tenth of its time."""
+    matrices, cos, sin = np.zeros((len(poses), 4, 4)), np.cos(poses[:, 2]), np.sin(poses[:, 2])
+    matrices[:, 0, 0], matrices[:, 0, 1], matrices[:, 1, 0], matrices[:, 1, 1] = cos, -sin, sin, cos
+    matrices[:, :2, 3], matrices[:, 2, 3], matrices[:, 2, 2], matrices[:, 3, 3] = poses[:, :2], heights, 1, 1
+    return matrices
 
 
 def attitude(

@@ -5,7 +5,10 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from render_bridge.packed_scene import PackedScene
 from render_bridge.posing import PreparedScene
+
+Prepared = PreparedScene | PackedScene
 
 GPU_SHARE = 0.6  # of the memory that is free at the start; the rest is for rasterising and for the planner
 CPU_BYTES = 2**30  # for scenes that no episode has open
@@ -21,10 +24,10 @@ class SceneCache:
             )
         self._device, self._budget_bytes = device, budget_bytes
         self._users: Counter[Hashable] = Counter()
-        self._host: dict[Hashable, PreparedScene] = {}
-        self._resident: dict[Hashable, PreparedScene] = {}  # the one used longest ago comes first
+        self._host: dict[Hashable, Prepared] = {}
+        self._resident: dict[Hashable, Prepared] = {}  # the one used longest ago comes first
 
-    def open(self, key: Hashable, load: Callable[[], PreparedScene]) -> None:
+    def open(self, key: Hashable, load: Callable[[], Prepared]) -> None:
         """Count one more user, and load the scene unless it is somewhere in memory."""
         if key not in self._host:
             self._host[key] = self._resident[key].to(torch.device("cpu")) if key in self._resident else load()
@@ -36,7 +39,7 @@ class SceneCache:
         if not self._users[key]:
             del self._users[key], self._host[key]
 
-    def resident(self, key: Hashable) -> PreparedScene:
+    def resident(self, key: Hashable) -> Prepared:
         """An open scene on the device.
 
         Closed scenes make room first, and then the one used last: a pool visits its scenes in a cycle,

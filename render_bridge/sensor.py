@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from numbers import Integral
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -30,15 +32,25 @@ from render_bridge.files import companions, find_file, load_gaussians
 from render_bridge.files.official import CHECKPOINT, COMPANIONS
 from render_bridge.fixer import Fixer
 from render_bridge.fixer.backends import BackendName
+from render_bridge.packed_scene import PackedScene
 from render_bridge.posing import PreparedScene
 from render_bridge.raster import rasterize
 from render_bridge.raster.views import View
-from render_bridge.scene_cache import SceneCache
-from render_bridge.synthetic import synthetic_gaussians
+from render_bridge.scene_cache import Prepared, SceneCache
+from render_bridge.synthetic import gaussians_in, with_added_actors
+from render_bridge.synthetic.looks import PLAIN, Look, varied_look, with_noise
 
 JPEG_QUALITY = 95  # OpenCV's default, with which the release hands images to planners
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}  # drawn at once: within a CPU's cache, and enough to fill a GPU
 _FIXERS = ("auto", "off", *get_args(BackendName))
+
+
+class _Key(NamedTuple):
+    """Scenes with the same key share their Gaussians."""
+
+    file_stamps: Hashable
+    content: str
+    look: Look
 
 
 class SplatSensor:
@@ -49,6 +61,8 @@ class SplatSensor:
         fixer: "off", the name of a backend, or a `Fixer`. "auto" is "torch" if there are `gaussians`
             and `odyssey fixer` has installed the weights, and "off" otherwise.
         jpeg: Whether images go through JPEG once, as in the benchmark. This takes them through the host.
+        look_seed: Gives each schematic scene a light, weather, colours and camera noise of its own, which
+            depend on this number and on its route. None draws them all in one plain look.
         device: Where to render. The default is the GPU, if torch has one.
 
     >>> settings = SplatSensor(device="cpu").settings()
@@ -62,13 +76,19 @@ class SplatSensor:
         gaussians: str | os.PathLike[str] | None = None,
         fixer: str | Fixer = "auto",
         jpeg: bool = False,
+        look_seed: int | None = None,
         device: str | torch.device | None = None,
     ) -> None:
         if gaussians is not None and not Path(gaussians).exists():
             raise InputError(f"{gaussians}: no such file or folder")
         if not isinstance(fixer, Fixer) and fixer not in _FIXERS:
             raise InputError(f"fixer is one of {', '.join(_FIXERS)}, not {fixer!r}")
+        if look_seed is not None and gaussians is not None:
+            raise InputError("a look seed varies schematic scenes, so it does not go with reconstructions")
+        if look_seed is not None and (type(look_seed) is bool or not isinstance(look_seed, Integral)):
+            raise InputError(f"look_seed is a whole number or None, not {look_seed!r}")
         dlpack.leave_room()
+        self._look_seed = None if look_seed is None else int(look_seed)
         self._source = None if gaussians is None else Path(gaussians).absolute()
         self._wanted_fixer, self._wanted_device, self._jpeg = fixer, device, jpeg
 
@@ -106,13 +126,14 @@ class SplatSensor:
     def settings(self) -> dict[str, Any]:
         """What results record."""
         fixer = "off" if self._fixer is None else self._fixer.label
+        schematic = "schematic splats" + ("" if self._look_seed is None else f", look seed {self._look_seed}")
         return {
-            "name": "schematic splats" if self._source is None else "reconstructed splats",
+            "name": schematic if self._source is None else "reconstructed splats",
             "fixer": fixer,
             "benchmark_fixer": self._fixer is not None and self._fixer.is_benchmark,
             "jpeg": self._jpeg,
             "device": self.device.type,
-        }
+        } | ({} if self._look_seed is None else {"look_seed": self._look_seed})
 
     def checksum(self, scene: str) -> dict[str, Any] | None:
         """An MD5 of all the files that a scene is drawn from, and whether they are those of the download."""
@@ -134,8 +155,9 @@ class SplatSensor:
         """Read or make a scene's Gaussians. Scenes that differ only in name share them."""
         file = self._source and find_file(self._source, scene.name)
         stamps = file and tuple(map(file_stamp, (file, *companions(file).values())))
-        key = stamps, scene_hash(dataclasses.replace(scene, name=""))
-        self._cache.open(key, lambda: self._prepare(scene, file))
+        look = PLAIN if self._look_seed is None else varied_look(self._look_seed, scene)
+        key = _Key(stamps, scene_hash(dataclasses.replace(scene, name="")), look)
+        self._cache.open(key, lambda: self._prepare(scene, file, look))
         return key
 
     def close(self, scene: Hashable) -> None:
@@ -159,7 +181,7 @@ class SplatSensor:
             (*shape, cameras.height, cameras.width, 3), dtype=torch.uint8, device=self.device
         )
         intrinsics, mounts = np.zeros((*shape, 3, 3), np.float32), np.zeros((*shape, 4, 4), np.float32)
-        by_scene: dict[Hashable, list[tuple[int, Frame]]] = defaultdict(list)
+        by_scene: dict[_Key, list[tuple[int, Frame]]] = defaultdict(list)
         for row, frame in enumerate(frames):
             if frame is not None:
                 by_scene[frame.scene].append((row, frame))
@@ -169,9 +191,19 @@ class SplatSensor:
                 prepared = self._cache.resident(key)
                 for first in range(0, len(numbered), at_once):
                     rows, batch = map(list, zip(*numbered[first : first + at_once], strict=True))
-                    intrinsics[rows], mounts[rows], exposure = prepared.calibration(batch, cameras)
-                    views = [view for frame in batch for view in prepared.views(frame, cameras)]
-                    drawn = draw(views, prepared.sky, exposure, width=cameras.width, height=cameras.height)
+                    intrinsics[rows], mounts[rows], exposure = calibration = prepared.calibration(
+                        batch, cameras
+                    )
+                    if isinstance(prepared, PackedScene):
+                        drawn = prepared.draw(batch, cameras, calibration)
+                    else:
+                        views = [view for frame in batch for view in prepared.views(frame, cameras)]
+                        drawn = draw(
+                            views, prepared.sky, exposure, width=cameras.width, height=cameras.height
+                        )
+                    drawn = with_noise(
+                        drawn, key.look, itertools.product((one.tick for one in batch), cameras.names)
+                    )
                     images[rows] = self._finished(drawn).unflatten(0, (len(rows), -1))
         except torch.OutOfMemoryError as error:
             raise InputError(
@@ -179,10 +211,11 @@ class SplatSensor:
             ) from error
         return Images(images, *(torch.from_numpy(values).to(self.device) for values in (intrinsics, mounts)))
 
-    def _prepare(self, scene: Scene, file: Path | None) -> PreparedScene:
-        gaussians = synthetic_gaussians(scene) if file is None else load_gaussians(file, scene)
+    def _prepare(self, scene: Scene, file: Path | None, look: Look) -> Prepared:
+        gaussians = gaussians_in(look, scene) if file is None else load_gaussians(file, scene)
+        kind = PackedScene if self.device.type == "cpu" and PackedScene.suits(gaussians) else PreparedScene
         try:
-            return PreparedScene(gaussians, scene)
+            return kind(with_added_actors(gaussians, scene), scene, look.haze)
         except InputError as error:
             raise InputError(f"{file}: {error}") from None
 

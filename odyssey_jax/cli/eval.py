@@ -39,6 +39,7 @@ def run(
     fixer: str | None = None,
     jpeg: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
     schematic: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
+    look_seed: int | None = None,
     record: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
     max_steps: int | None = None,
     replan_ticks: int = 1,
@@ -67,6 +68,7 @@ def run(
         fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
         jpeg: Pass images through JPEG once, as the benchmark does.
         schematic: Give one of the benchmark's agents schematic images, in place of the benchmark's cameras.
+        look_seed: Give each schematic scene its own light, weather, colours and camera noise.
         record: Write every tick's observation, images and plan into --out.
         max_steps: End each episode at this tick. With this or the next four, a run is not the benchmark's.
         replan_ticks: The controller takes only every Nth plan, and tracks it in between.
@@ -104,7 +106,9 @@ def run(
         out=out,
         shard=part,
         ray=ray,
-        sensor=Rendering(gaussians=gaussians, fixer=fixer, jpeg=jpeg, schematic=schematic),
+        sensor=Rendering(
+            gaussians=gaussians, fixer=fixer, jpeg=jpeg, schematic=schematic, look_seed=look_seed
+        ),
         retry_failed=retry_failed,
         only=scenes,
         record=record,

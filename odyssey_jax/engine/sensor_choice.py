@@ -23,10 +23,13 @@ class Rendering:
     fixer: str | None = None
     jpeg: bool = False
     schematic: bool = False
+    look_seed: int | None = None
 
     def __post_init__(self) -> None:
         if self.schematic and self.gaussians is not None:
             raise InputError("--schematic draws no reconstruction, so it does not go with --gaussians")
+        if self.look_seed is not None and self.gaussians is not None:
+            raise InputError("--look-seed varies schematic scenes, so it does not go with --gaussians")
         object.__setattr__(self, "gaussians", self.gaussians and self.gaussians.absolute())
 
 
@@ -41,7 +44,9 @@ def sensor_for(planner: Any, wanted: Sensor | Rendering | None) -> Sensor | None
         return wanted
     if getattr(planner, "_benchmark_cameras", False):
         return _benchmark_sensor(wanted, gaussians_for(planner, wanted))
-    return default_sensor(gaussians=wanted.gaussians, fixer=wanted.fixer or "auto", jpeg=wanted.jpeg)
+    return default_sensor(
+        gaussians=wanted.gaussians, fixer=wanted.fixer or "auto", jpeg=wanted.jpeg, look_seed=wanted.look_seed
+    )
 
 
 def gaussians_for(planner: Any, wanted: Rendering) -> Path | None:
@@ -59,7 +64,9 @@ def _benchmark_sensor(wanted: Rendering, gaussians: Path | None) -> Sensor:
             f"--gaussians FOLDER or set {SCENES_ROOT}. For a run that is not the benchmark's, "
             "give --schematic, or in Python a `sensor`."
         )
-    sensor = default_sensor(gaussians=gaussians, fixer=wanted.fixer or "auto", jpeg=True)
+    sensor = default_sensor(
+        gaussians=gaussians, fixer=wanted.fixer or "auto", jpeg=True, look_seed=wanted.look_seed
+    )
     if not (wanted.schematic or wanted.fixer not in (None, "auto") or sensor.settings()["benchmark_fixer"]):
         raise InputError(
             "this agent gets the benchmark's cameras, whose images pass through the benchmark's Fixer. "

@@ -114,10 +114,10 @@ def blend(splats: Array, keys: Array, top: int, bottom: int, work: Array, image:
             dx, dy = _offsets(splats, i, column, first)
             for row in range(first, last):
                 at = row * WORK_PLANES * stride + column
-                alpha = _alpha(opacity, dx * (xx * dx + xy * dy) + dy * (xy * dx + yy * dy))
+                alpha = alpha_at(opacity, dx * (xx * dx + xy * dy) + dy * (xy * dx + yy * dy))
                 light = load(work, at + _LIGHT * stride)
                 most = maximum(most, alpha * light)
-                weight = _dim(work, at + _LIGHT * stride, light, alpha)
+                weight = dim(work, at + _LIGHT * stride, light, alpha)
                 store(work, at, load(work, at) + weight * red)
                 store(work, at + stride, load(work, at + stride) + weight * green)
                 store(work, at + 2 * stride, load(work, at + 2 * stride) + weight * blue)
@@ -173,8 +173,8 @@ def blend_back(
             for row in range(first, last):
                 at = row * WORK_PLANES * stride + column
                 px, py = xx * dx + xy * dy, xy * dx + yy * dy
-                alpha = _alpha(opacity, dx * px + dy * py)
-                weight = _dim(work, at + _LIGHT * stride, load(work, at + _LIGHT * stride), alpha)
+                alpha = alpha_at(opacity, dx * px + dy * py)
+                weight = dim(work, at + _LIGHT * stride, load(work, at + _LIGHT * stride), alpha)
                 r, g = weight * load(work, at), weight * load(work, at + stride)
                 b, n = weight * load(work, at + 2 * stride), weight * load(work, at + 3 * stride)
                 by_red, by_green, by_blue, by_nearness = (
@@ -226,7 +226,7 @@ def _offsets(splats: Array, i: int, column: int, row: int) -> tuple[Lanes, Lanes
 
 
 @helper
-def _alpha(opacity: float, squared_distance: Lanes) -> Lanes:
+def alpha_at(opacity: float, squared_distance: Lanes) -> Lanes:
     """The exponential is the series of `kernels._decay`."""
     x = minimum(squared_distance, 12.0) * (-1 / 32)
     value = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120)))))
@@ -238,7 +238,7 @@ def _alpha(opacity: float, squared_distance: Lanes) -> Lanes:
 
 
 @helper
-def _dim(work: Array, at: int, light: Lanes, alpha: Lanes) -> Lanes:
+def dim(work: Array, at: int, light: Lanes, alpha: Lanes) -> Lanes:
     """Store the transmittance behind a splat, and give its weight."""
     weight = alpha * light
     goes_on = light - weight > MIN_TRANSMITTANCE

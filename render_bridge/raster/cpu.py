@@ -42,6 +42,9 @@ def sorted_splats(view: View, width: int, height: int, spread: Map = map, shares
 
     parts = [share for part in view.parts for share in _split(part, shares)]
     splats = np.concatenate([np.empty((0, kernels.COLUMNS), np.float32), *spread(project, parts)])
+    if view.haze:
+        values = torch.from_numpy(splats)
+        values[:, kernels.RED :] = view.haze.over(values[:, kernels.RED :], values[:, kernels.DEPTH])
     # Positive floats sort as their bits do. With the index below them, NumPy's fastest sort is stable.
     keys = splats[:, kernels.DEPTH].view(np.int32).astype(np.int64) << 32 | np.arange(len(splats))
     return splats.take(np.sort(keys) & 0xFFFFFFFF, axis=0)

@@ -24,7 +24,7 @@ from torch.utils.cpp_extension import get_default_build_root
 
 from odyssey_jax.errors import InputError
 from render_bridge.gaussians import Gaussians
-from render_bridge.raster.views import NEAR_M, TILE, Part, View
+from render_bridge.raster.views import NEAR_M, TILE, Haze, Part, View
 
 MAX_BATCH_GAUSSIANS = 2**24  # about 5 GB of temporary arrays; a larger view still goes through, alone
 
@@ -77,11 +77,13 @@ def _batches(views: Sequence[View]) -> Iterator[slice]:
 
 def _draw(views: Sequence[View], images: Float[Tensor, "views height width 4"]) -> None:
     count, height, width, _ = images.shape
-    groups: dict[tuple[Gaussians, bytes, bool], list[tuple[int, Part]]] = defaultdict(list)
+    groups: dict[tuple[Gaussians, bytes, bool, Haze | None], list[tuple[int, Part]]] = defaultdict(list)
     for index, view in enumerate(views):
         for part in view.parts:
             if np.diff(part.ranges).any():
-                groups[part.gaussians, view.intrinsics.tobytes(), view.antialiased].append((index, part))
+                groups[part.gaussians, view.intrinsics.tobytes(), view.antialiased, view.haze].append(
+                    (index, part)
+                )
     projected = [_project(views, parts, width, height) for parts in groups.values()]
     if not any(len(splats.view) for splats in projected):
         return
@@ -99,7 +101,7 @@ def _draw(views: Sequence[View], images: Float[Tensor, "views height width 4"]) 
 
 
 def _project(views: Sequence[View], parts: Sequence[tuple[int, Part]], width: int, height: int) -> _Splats:
-    """The splats of parts that share their Gaussians, their intrinsics and their blur."""
+    """The splats of parts that share their Gaussians, their intrinsics, their blur and their haze."""
     gaussians, lens = parts[0][1].gaussians, views[parts[0][0]]
     floats, device = gaussians.means.new_tensor, gaussians.means.device
     to_camera = np.concatenate(
@@ -136,6 +138,7 @@ def _project(views: Sequence[View], parts: Sequence[tuple[int, Part]], width: in
     degree = int(gaussians.harmonics.shape[1] ** 0.5) - 1
     shaded = gsplat.spherical_harmonics(degree, directions, gaussians.harmonics[index[kept]])
     colours = (shaded + 0.5).clamp_(0, 1)
+    colours = lens.haze.over(colours, depths[kept]) if lens.haze else colours
     return _Splats(view, centres[kept], radii[kept], depths[kept], conics[kept], colours, opacities[kept])
 
 

@@ -52,7 +52,7 @@ def project(
                 continue
             slope_x, slope_y = min(max(x / z, left), right), min(max(y / z, top), bottom)
             xx, xy, yy = 0.0, 0.0, 0.0
-            axes = _axes(quats[i, 0], quats[i, 1], quats[i, 2], quats[i, 3])
+            axes = axes_of(quats[i, 0], quats[i, 1], quats[i, 2], quats[i, 3])
             for k in range(3):
                 a, b, c = _turned(pose, axes[k][0], axes[k][1], axes[k][2])
                 u = fx * (a - slope_x * c) * (scales[i, k] / z)
@@ -197,7 +197,7 @@ def _turned(pose: Array, x: float, y: float, z: float) -> tuple[float, float, fl
 
 
 @_inline
-def _axes(w: float, x: float, y: float, z: float) -> tuple[tuple[float, float, float], ...]:
+def axes_of(w: float, x: float, y: float, z: float) -> tuple[tuple[float, float, float], ...]:
     """The columns of a quaternion's matrix."""
     return (
         (1 - 2 * (y * y + z * z), 2 * (x * y + w * z), 2 * (x * z - w * y)),

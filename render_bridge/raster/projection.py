@@ -80,22 +80,22 @@ def project(
     """
     for piece in range(len(pieces)):
         start, stop, body, first = pieces[piece, 0], pieces[piece, 1], pieces[piece, 2], pieces[piece, 3]
-        turn, shift = _pose(to_camera, body)
+        turn, shift = pose_of(to_camera, body)
         for block in range(start, stop):
             at = block * table.shape[1] * LANES
             (x, y, z), nearness, _, _, _, u, v = _geometry(table, at, turn, shift, lens)
-            xx, xy, yy, determinant, _, area = _covariance(u, v, lens)
+            xx, xy, yy, determinant, _, area = covariance_of(u, v, lens)
             opacity = 1 / (1 + exp(-load(table, at + LOGIT * LANES)))
             if lens.antialiased:
                 opacity *= sqrt(area / determinant)
             reach = 2 * log_at_most(255 * opacity)
             column, row = lens.fx * x * nearness + lens.cx, lens.fy * y * nearness + lens.cy
-            left, right = _span(column, sqrt(reach * xx), lens.width)
-            top, bottom = _span(row, sqrt(reach * yy), lens.rows)
+            left, right = pixel_span(column, sqrt(reach * xx), lens.width)
+            top, bottom = pixel_span(row, sqrt(reach * yy), lens.rows)
             shown = (z >= NEAR_M) & (opacity >= 1 / 255) & (left < right) & (top < bottom)
             if any_of(shown):
                 ray = scaled(1 / sqrt(x * x + y * y + z * z), (x, y, z))
-                red, green, blue = _colour(table, at, _turned(_pose(to_world, 0)[0], ray), spare)
+                red, green, blue = _colour(table, at, turned(pose_of(to_world, 0)[0], ray), spare)
                 store_three(spare, RED * LANES, (_unit(red), _unit(green), _unit(blue)))
                 store_three(spare, CONIC_XX * LANES, scaled(1 / determinant, (yy, -xy, xx)))
                 store_three(spare, OPACITY * LANES, (opacity, left, right))
@@ -130,7 +130,7 @@ def project_back(
     zero = repeat(0.0)
     for piece in range(len(pieces)):
         start, stop, body, first = pieces[piece, 0], pieces[piece, 1], pieces[piece, 2], pieces[piece, 3]
-        turn, shift = _pose(to_camera, body)
+        turn, shift = pose_of(to_camera, body)
         force = torque = shading = (zero, zero, zero)
         for block in range(start, stop):
             place = first + block - start
@@ -142,7 +142,7 @@ def project_back(
             if not any_of(seen):
                 continue
             point, nearness, slopes, quat, (r0, r1, r2), u, v = _geometry(table, at, turn, shift, lens)
-            xx, xy, yy, determinant, normal, area = _covariance(u, v, lens)
+            xx, xy, yy, determinant, normal, area = covariance_of(u, v, lens)
             h, by_column, by_row = load_three(spare, SUM_H * LANES)
             hxx, hxy, hyy = load_three(spare, SUM_XX * LANES)
             by_u, by_v = mix(hxx, u, hxy, v), mix(hxy, u, hyy, v)
@@ -162,8 +162,8 @@ def project_back(
             push = scaled(nearness, (by_across, by_down, -(by_depth + by_across * across + by_down * down)))
 
             distance = sqrt(maximum(dot(point, point), _TINY))
-            ray, world = scaled(1 / distance, point), _pose(to_world, 0)[0]
-            by_ray = _unturned(world, _colour_back(table, at, _turned(world, ray), gradients, to, spare))
+            ray, world = scaled(1 / distance, point), pose_of(to_world, 0)[0]
+            by_ray = _unturned(world, _colour_back(table, at, turned(world, ray), gradients, to, spare))
             sideways = mix(1 / distance, by_ray, -dot(by_ray, ray) / distance, ray)
             push = plus(push, sideways)
 
@@ -200,10 +200,10 @@ def _gather(slots: Array, sums: Array, first: int, spare: Array) -> None:
 @helper
 def _geometry(table: Array, at: int, turn: Any, shift: Triple, lens: Optics) -> Any:
     """The mean in the camera's frame, 1 / z, the slopes of J, the quaternion, the rows r, U and V."""
-    point = plus(_turned(turn, load_three(table, at + MEAN * LANES)), shift)
+    point = plus(turned(turn, load_three(table, at + MEAN * LANES)), shift)
     nearness = 1 / maximum(point[2], NEAR_M)
-    across = _slope(point[0] * nearness, lens.fx, lens.cx, lens.width)
-    down = _slope(point[1] * nearness, lens.fy, lens.cy, lens.height)
+    across = clamped_slope(point[0] * nearness, lens.fx, lens.cx, lens.width)
+    down = clamped_slope(point[1] * nearness, lens.fy, lens.cy, lens.height)
     w, axis = load(table, at + QUAT * LANES), load_three(table, at + (QUAT + 1) * LANES)
     shrink = 1 / sqrt(maximum(w * w + dot(axis, axis), _TINY))
     w, axis = w * shrink, scaled(shrink, axis)
@@ -216,7 +216,7 @@ def _geometry(table: Array, at: int, turn: Any, shift: Triple, lens: Optics) -> 
 
 
 @helper
-def _covariance(u: Triple, v: Triple, lens: Optics) -> Any:
+def covariance_of(u: Triple, v: Triple, lens: Optics) -> Any:
     """Its three entries and its determinant; then U x V, and the determinant without the blur."""
     xx, yy, normal, blur = dot(u, u), dot(v, v), cross(u, v), lens.blur_px2
     area = dot(normal, normal) + _TINY
@@ -260,7 +260,7 @@ def _colour_back(table: Array, at: int, ray: Triple, gradients: Array, to: int, 
 
 
 @helper
-def _pose(poses: Array, index: int) -> Any:
+def pose_of(poses: Array, index: int) -> Any:
     """The three rows of a rotation, and a shift."""
     rows = _row(poses, index, 0), _row(poses, index, 1), _row(poses, index, 2)
     return rows, (repeat(poses[index, 0, 3]), repeat(poses[index, 1, 3]), repeat(poses[index, 2, 3]))
@@ -272,7 +272,7 @@ def _row(poses: Array, index: int, row: int) -> Triple:
 
 
 @helper
-def _turned(rows: Any, vector: Triple) -> Triple:
+def turned(rows: Any, vector: Triple) -> Triple:
     return dot(rows[0], vector), dot(rows[1], vector), dot(rows[2], vector)
 
 
@@ -289,13 +289,13 @@ def _in_own_axes(w: Lanes, axis: Triple, vector: Triple) -> Triple:
 
 
 @helper
-def _slope(slope: Lanes, focal: float, centre: float, size: float) -> Lanes:
+def clamped_slope(slope: Lanes, focal: float, centre: float, size: float) -> Lanes:
     margin = JACOBIAN_MARGIN * size
     return minimum(maximum(slope, (-margin - centre) / focal), (size + margin - centre) / focal)
 
 
 @helper
-def _span(centre: Lanes, radius: Lanes, size: float) -> tuple[Lanes, Lanes]:
+def pixel_span(centre: Lanes, radius: Lanes, size: float) -> tuple[Lanes, Lanes]:
     """The first pixel whose centre is within the radius, and the one after the last."""
     return maximum(floor(centre - radius + 0.5), 0.0), minimum(size, floor(centre + radius + 0.5))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
 from render_bridge.gaussians import Gaussians
 
@@ -39,6 +40,17 @@ class Part(NamedTuple):
         return cls(gaussians, np.array([[0, len(gaussians)]]), np.eye(4)[None])
 
 
+class Haze(NamedTuple):
+    """Koschmieder's law: a splat at the depth z keeps exp(-z / length_m) of its own colour."""
+
+    colour: tuple[float, float, float]
+    length_m: float
+
+    def over(self, colours: Float[Tensor, "*batch 3"], depths_m: Float[Tensor, "*batch"]) -> Tensor:
+        """The colours as they are seen."""
+        return colours.new_tensor(self.colour).lerp(colours, (depths_m[..., None] / -self.length_m).exp())
+
+
 class View(NamedTuple):
     """A pinhole camera, with x to the right, y down and z ahead, and what is before it."""
 
@@ -46,6 +58,7 @@ class View(NamedTuple):
     intrinsics: Float[np.ndarray, "3 3"]
     parts: tuple[Part, ...] = ()
     antialiased: bool = False  # the blur spreads a splat's opacity and adds none (Yu et al., 2024)
+    haze: Haze | None = None
 
     @property
     def blur_px2(self) -> float:

@@ -1,6 +1,7 @@
 """Schematic Gaussians for any Scene, so that camera planners can be tried without a reconstruction."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,18 +12,18 @@ from odyssey_jax.geometry import polyline
 from odyssey_jax.scene.types import Light, Scene
 from odyssey_jax.world.log_table import origin, rear_axle
 from render_bridge.gaussians import Gaussians
-from render_bridge.ground import attitude
-from render_bridge.raster.views import Poses
+from render_bridge.ground import level
 from render_bridge.rig import AXLE_HEIGHT_M, Rig
 from render_bridge.scene import Actor, GaussianScene, Lamps
 from render_bridge.sky import texel_directions
 from render_bridge.synthetic import streets
 from render_bridge.synthetic.actors import actor_model, signal_model
+from render_bridge.synthetic.looks import PLAIN, Look, mottle
 
 FAR_M = 250.0
 # Heads hang over the junction, where the front camera still sees them from the stop line.
 HEAD_AHEAD_M, HEAD_HEIGHT_M, HEAD_PITCH_M = 12.0, 5.0, 0.9
-_HORIZON, _ZENITH = (0.8, 0.86, 0.92), (0.36, 0.56, 0.86)
+_EYE_HEIGHT_M = 1.8  # about that of every camera
 _SKY_TEXELS = 128
 
 
@@ -34,6 +35,11 @@ def synthetic_gaussians(scene: Scene, *, scenery: Gaussians | None = None) -> Ga
     >>> set(synthetic_gaussians(scene).actors) == {track.id for track in scene.tracks}
     True
     """
+    return gaussians_in(PLAIN, scene, scenery)
+
+
+def gaussians_in(look: Look, scene: Scene, scenery: Gaussians | None = None) -> GaussianScene:
+    """`synthetic_gaussians` in a look. Its haze and its noise are left to the sensor."""
     tracks = {track.id: actor_model(track) for track in scene.tracks}
     models = {
         model: index
@@ -43,18 +49,30 @@ def synthetic_gaussians(scene: Scene, *, scenery: Gaussians | None = None) -> Ga
     return GaussianScene(
         anchor=origin(scene),
         rows=scene.rows,
-        drive=_level(np.column_stack([rear_axle(scene), scene.ego.heading]), AXLE_HEIGHT_M),
-        scenery=streets.scenery(scene, origin(scene)) if scenery is None else scenery,
-        sky=_sky(),
+        drive=level(np.column_stack([rear_axle(scene), scene.ego.heading]), AXLE_HEIGHT_M),
+        scenery=streets.scenery(scene, origin(scene), look) if scenery is None else scenery,
+        sky=_sky(look),
         rig=Rig.nominal(),
-        models=tuple(models),
+        models=tuple(
+            model if index < len(Light) else look.lit_model(model) for model, index in models.items()
+        ),
         actors={id_: Actor(models[model]) for id_, model in tracks.items()},
         lamps=Lamps(
             tuple(range(len(Light))),
             tuple(heads),
-            _level(np.reshape([*heads.values()], (-1, 3)), HEAD_HEIGHT_M),
+            level(np.reshape([*heads.values()], (-1, 3)), HEAD_HEIGHT_M),
         ),
         far_m=FAR_M if scenery is None else None,
+    )
+
+
+def with_added_actors(gaussians: GaussianScene, scene: Scene) -> GaussianScene:
+    """With a schematic model for each actor that was added to the scene after its Gaussians were made."""
+    ids = set(scene.provenance.get("added", ())) - gaussians.actors.keys()
+    added = [track for track in scene.tracks if track.id in ids]
+    actors = {track.id: Actor(index) for index, track in enumerate(added, len(gaussians.models))}
+    return replace(
+        gaussians, models=(*gaussians.models, *map(actor_model, added)), actors=gaussians.actors | actors
     )
 
 
@@ -80,11 +98,15 @@ def _head_poses(scene: Scene) -> dict[str, Float[np.ndarray, "3"]]:
     return poses
 
 
-def _level(planar: Float[np.ndarray, "count 3"], height_m: float) -> Poses:
-    return attitude(planar, np.full(len(planar), height_m), np.tile([0.0, 0.0, 1.0], (len(planar), 1)))
-
-
-def _sky() -> Float[torch.Tensor, "6 size size 3"]:
-    up = normalize(texel_directions(_SKY_TEXELS), dim=-1)[..., 2:]
-    above = torch.lerp(torch.tensor(_HORIZON), torch.tensor(_ZENITH), up.abs().sqrt())
-    return torch.where(up > 0, above, torch.tensor(streets.ASPHALT))
+def _sky(look: Look) -> Float[torch.Tensor, "6 size size 3"]:
+    """Its lower half is the road."""
+    rays = normalize(texel_directions(_SKY_TEXELS), dim=-1)
+    up, road = rays[..., 2:], torch.tensor(look.lit(look.asphalt), dtype=torch.float32)
+    above = torch.lerp(torch.tensor(look.horizon), torch.tensor(look.zenith), up.abs().sqrt())
+    if look.haze:
+        road = look.haze.over(road, _EYE_HEIGHT_M / up[..., 0].abs())
+    if look.clouds:
+        layer = rays[..., :2] / (up.abs() + 0.2)
+        cover = look.clouds * torch.from_numpy(mottle(layer.numpy(), 1.5, look.seed))[..., None].float()
+        above = above.lerp(torch.tensor(look.horizon), cover)
+    return torch.where(up > 0, above, road)

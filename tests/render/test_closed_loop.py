@@ -128,6 +128,20 @@ def test_one_tick_is_rendered_again_by_the_sensor_of_the_run(scene):
         results.plan_at(watcher, "bend", tick=18)
 
 
+def test_a_folder_keeps_its_look_and_render_shows_that_look(scene, tmp_path):
+    watcher, out = Watcher(ticks=3), tmp_path / "run"
+    oj.evaluate(watcher, scene, sensor=SplatSensor(look_seed=3), out=out, **ALONE)
+    assert oj.load_results(out).summary["sensor"][0] == "schematic splats, look seed 3"
+    for seed in 4, None:
+        with pytest.raises(oj.InputError, match="look seed 3"):
+            oj.evaluate(Watcher(ticks=3), scene, sensor=SplatSensor(look_seed=seed), out=out, **ALONE)
+    oj.save_scene(scene, file := tmp_path / "bend.scene.npz")
+    options = ["--results", str(out), "--scale", "0.025", "--ticks", "2", "--out", str(tmp_path)]
+    assert main(["render", str(file), *options]) == 0
+    again = np.asarray(Image.open(tmp_path / "CAM_F0_0002.png"), int)
+    assert np.abs(again - watcher._seen["bend/nr"][2][0][0]).mean() < 0.1
+
+
 def test_it_leaves_the_road_when_the_images_are_blank(scene):
     row = oj.evaluate(LaneKeeper, scene, sensor=Blind(), **ALONE).runs.iloc[0]
     assert row["term_reason"] == "route_deviation" and row["P_off"] < 1 and row["RouteDS"] < 30

@@ -16,7 +16,7 @@ from scipy.spatial.transform import Rotation
 from odyssey_jax.errors import InputError
 from render_bridge import SplatSensor
 from render_bridge.raster import cpu, cuda, kernels
-from render_bridge.raster.views import Chunks, Part, View
+from render_bridge.raster.views import Chunks, Haze, Part, View
 from render_bridge.rig import Rig, rigid
 from tests.render import plain
 
@@ -61,7 +61,11 @@ def test_views_with_their_own_pieces_and_lenses_match_the_cpu(batch_gaussians, m
     poses = rigid(np.array([[7, 1, 1], [4, 5, 2], [9, -3, 1]]), Rotation.random(3, 0).as_quat())
     actors, views = Part(model, np.array([[0, 60], [5, 5], [30, 90]]), poses), []
     for index, mount in enumerate(Rig.nominal().camera_to_ego[0, :4]):
-        view = View(mount, np.array([[60.0 + index % 2, 0, 35], [0, 64, 24], [0, 0, 1]]))
+        view = View(
+            mount,
+            np.array([[60.0 + index % 2, 0, 35], [0, 64, 24], [0, 0, 1]]),
+            haze=Haze((0.9, 0.5, 0.1), 20) if index > 1 else None,
+        )
         views.append(view._replace(parts=(chunks.seen_by(view, 75, 43), actors) if index < 3 else ()))
     images = cuda.rasterize(views, 75, 43)
     assert (images - cpu.rasterize(views, 75, 43)).abs().max() <= 1 / 255

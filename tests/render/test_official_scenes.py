@@ -305,3 +305,20 @@ def test_the_checkpoint_of_another_scene_is_refused(folder):
     )
     with pytest.raises(InputError, match=r"scene\.ckpt: these Gaussians are of another scene .* 700 m"):
         SplatSensor(gaussians=folder).open(elsewhere)
+
+
+def test_an_added_actor_is_drawn_and_a_moved_one_leaves_its_place(folder, gaussians):
+    frame = shifted(None, tick=7, row=7)
+    ahead = frame.ego[:2] + 12 * np.array([np.cos(frame.ego[2]), np.sin(frame.ego[2])])
+    added = dataclasses.replace(SCENE.tracks[0], id="new", xy=0 * SCENE.tracks[0].xy + ahead)
+    images, sensor = [], SplatSensor(gaussians=folder, fixer="off")
+    for provenance in {}, {"added": ["new"]}:
+        scene = dataclasses.replace(SCENE, tracks=(*SCENE.tracks, added), provenance=provenance)
+        images.append(sensor.render([list(logged_frames(scene, sensor.open(scene)))[7]], SMALL).images)
+    assert (images[0] != images[1]).any(dim=-1).sum() > 100
+
+    tracks = tuple(dataclasses.replace(track, xy=track.xy + 3) for track in SCENE.tracks)
+    scene = dataclasses.replace(SCENE, tracks=tracks, provenance={"moved": [track.id for track in tracks]})
+    frame = list(logged_frames(scene, None))[7]
+    poses = PreparedScene(gaussians, scene).placed(frame)[2][: len(frame.actors)]
+    np.testing.assert_allclose(poses[:, :2, 3] + gaussians.anchor, frame.actors[:, :2], rtol=0, atol=1e-6)
