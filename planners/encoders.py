@@ -159,7 +159,7 @@ class _Fourier(nnx.Module):
         parts = []
         for column, block in enumerate(self.blocks):
             value = poses[:, column, None]
-            phase = 2 * jnp.pi * self.frequencies[...][None, column] * value
+            phase = value * self.frequencies[...][None, column] * (2 * jnp.pi)  # rounds as the release does
             parts.append(block(jnp.concatenate([jnp.cos(phase), jnp.sin(phase), value], axis=1)))
         return self.out(nnx.relu(self.norm(sum(parts[1:], parts[0]))))
 

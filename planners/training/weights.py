@@ -26,6 +26,10 @@ FORMAT = 1  # of weights and checkpoints. Other layers or features of a network 
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError)  # of an archive
 READERS = {  # for each `network`, the function that makes a planner of a `WeightsFile`
     "learned": "planners.learned.planner:planner_in",
+    **dict.fromkeys(
+        ("ltf", "ltf-command", "diffusion-drive", "diffusion-drive-command"),
+        "planners.transfuser.planner:planner_in",
+    ),
 }
 
 

@@ -1,0 +1,67 @@
+"""The small networks' plans: a speed for each half second, and a curvature for each stretch of the path.
+
+The controller reads only a plan's speed and headings. Poses that are each a little wrong give it noise for
+both, and most of all at low speed. These plans can always be driven, and 24 zeros mean to go straight on at
+the present speed. A curvature belongs to a place, so a wrong speed does not move a bend.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from odyssey_jax.geometry.frames import unwrap
+from planners.tracking import PLAN_TIMES
+from planners.transfuser.config import POSES
+
+Outputs = Float[Array, "24"]  # 8 mean accelerations from now [m/s^2], and 16 curvatures
+Steps = Float[Array, "8"]
+
+STEP_S = float(PLAN_TIMES[0])
+CURVATURE_UNIT = 0.03  # 1/m
+STANDING_MPS = 0.2  # less is taken as zero: a mean over "wait" and "go" would creep across a stop line
+_MIDDLES_S = PLAN_TIMES - STEP_S / 2
+_EDGES_M = np.polyval([0.14, 1.2, 0], np.arange(2 * POSES + 1)).astype(np.float32)  # up to 55 m
+# The controller reads the first second and a half. The rest teaches the network to look ahead.
+_EMPHASIS = np.array([0.14, 0.24, 0.22, 0.14, 0.09, 0.07, 0.05, 0.05], np.float32)
+
+
+def poses_of(outputs: Outputs, speed: Float[Array, ""]) -> Float[Array, "8 3"]:
+    """The plan for an ego at this speed."""
+    speeds = _speeds(outputs, speed)
+    travel = jnp.where(speeds < STANDING_MPS, 0.0, speeds) * STEP_S
+    headings = _headings(outputs, jnp.cumsum(travel))
+    course = _midway(headings)
+    return jnp.stack(
+        [jnp.cumsum(travel * jnp.cos(course)), jnp.cumsum(travel * jnp.sin(course)), headings], 1
+    )
+
+
+def errors(outputs: Outputs, speed: Float[Array, ""], plan: Float[Array, "8 3"]) -> tuple[Array, Array]:
+    """How far the speeds [m/s^2] and the headings [rad/s] are from a teacher's plan.
+
+    Small errors of speed count by their square. Their size would teach the median, which at a standstill is
+    to stay. Where the teacher stands, harder braking is no error. Headings are compared at its places.
+    """
+    headings, steps = unwrap(plan[:, 2], start=0.0), jnp.diff(plan[:, :2], axis=0, prepend=0.0)
+    course = _midway(headings)
+    travel = jnp.maximum(steps[:, 0] * jnp.cos(course) + steps[:, 1] * jnp.sin(course), 0.0)
+    excess = _speeds(outputs, speed) - travel / STEP_S
+    excess = jnp.where(travel < STEP_S * STANDING_MPS / 4, jnp.maximum(excess, 0.0), excess)
+    astray = jnp.abs(_headings(outputs, jnp.cumsum(travel)) - headings)
+    return jnp.sum(_EMPHASIS * optax.huber_loss(excess / PLAN_TIMES)), jnp.sum(
+        _EMPHASIS * astray / PLAN_TIMES
+    )
+
+
+def _speeds(outputs: Outputs, speed: Float[Array, ""]) -> Steps:
+    return speed + outputs[:POSES] * _MIDDLES_S
+
+
+def _headings(outputs: Outputs, arcs: Steps) -> Steps:
+    within = jnp.clip(arcs[:, None] - _EDGES_M[None, :-1], 0, np.diff(_EDGES_M)[None])
+    return CURVATURE_UNIT * jnp.sum(within * outputs[None, POSES:], axis=1)
+
+
+def _midway(headings: Steps) -> Steps:
+    return headings - jnp.diff(headings, prepend=0.0) / 2

@@ -1,0 +1,111 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import odyssey_jax as oj
+from odyssey_jax.campaign.planner_lookup import resolve_planner
+from planners.learned import Learned
+from planners.transfuser import SMALL, DiffusionDrive, DiffusionDriveCommand, Ltf, LtfCommand, load
+from tests.planners.transfuser import cases
+from tests.render import roads
+
+SAMPLE, KEY = cases.sample(), jax.random.key(0)
+
+
+@pytest.mark.parametrize("kind", [Ltf, LtfCommand, DiffusionDrive, DiffusionDriveCommand])
+def test_a_file_keeps_the_planner(kind, tmp_path):
+    planner = kind.untrained(3, plans=cases.PLANS)
+    for dtype, tolerance in (np.float32, 0), (np.float16, 1e-3):
+        planner.save(tmp_path / "planner.npz", dtype)
+        loaded = resolve_planner(tmp_path / "planner.npz")
+        assert jax.tree.structure(loaded) == jax.tree.structure(planner)
+        for found, wanted in zip(jax.tree.leaves(loaded), jax.tree.leaves(planner), strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance / 1e3)
+    assert ("route" in planner.columns()) == ("route" in planner.inputs) == ("command" not in planner.kind)
+
+
+def test_a_file_keeps_its_size_and_is_checked(tmp_path):
+    config = dataclasses.replace(SMALL, width=8, image_scale=0.125)
+    LtfCommand.untrained(config=config).save(path := tmp_path / "planner.npz")
+    assert (load(path).config, load(path).cameras.width) == (config, 240)
+    arrays = dict(np.load(path))
+    for change, message in [
+        ({"config": '{"depth": 2}'}, "config cannot be read"),
+        ({"config": "[2"}, "config cannot be read"),
+        ({"config": '{"layers": 1000000}'}, "from 1 to 16"),
+        ({"weights.queries": arrays["weights.queries"] * np.nan}, "weights.queries is not a finite"),
+        ({"network": "ltf"}, "damaged"),
+    ]:
+        np.savez(path, **arrays | change)
+        with pytest.raises(oj.InputError, match=message):
+            load(path)
+    Learned().save(path)
+    with pytest.raises(oj.InputError, match="none of ltf"):
+        load(path)
+
+
+def test_wrong_use_is_explained():
+    with pytest.raises(oj.InputError, match="no weights are shipped"):
+        DiffusionDriveCommand()
+    with pytest.raises(oj.InputError, match="needs recorded `plans`"):
+        DiffusionDrive.untrained()
+    with pytest.raises(oj.InputError, match=r"at 120x68.*\(3, 108, 192, 3\)"):
+        Ltf.untrained().predict(cases.sample(0.1), KEY)
+    with pytest.raises(oj.InputError, match=r"lacks the columns plan$"):
+        Ltf.untrained().loss({name: value for name, value in SAMPLE.items() if name != "plan"}, KEY)
+
+
+def test_a_small_network_reads_the_images_and_the_route_but_not_the_teachers_decision():
+    planner, plan = Ltf.untrained(), jax.jit(lambda planner, sample: planner.predict(sample, KEY).plan)
+    usual = plan(planner, SAMPLE)
+    np.testing.assert_allclose(usual, cases.arc(6, 0), atol=1)  # untrained, it carries on
+    masked = np.where(SAMPLE["route_mask"][:, None], SAMPLE["route"], np.float32("nan"))
+    for name, value, matters in [
+        ("images", 0 * SAMPLE["images"], True),
+        ("route_mask", np.zeros(120, bool), True),
+        ("route", masked, False),
+        ("command", SAMPLE["command"][::-1], False),
+        ("acceleration", -SAMPLE["acceleration"], False),
+        ("velocity", np.float32([6, 1]), False),
+    ]:
+        changed = plan(planner, SAMPLE | {name: value})
+        assert np.isfinite(changed).all() and np.array_equal(changed, usual) != matters, name
+
+
+def test_the_loss_has_named_parts():
+    planner = DiffusionDriveCommand.untrained(plans=cases.PLANS)
+    parts = jax.eval_shape(planner.loss, jax.tree.map(lambda column: column[None], SAMPLE), KEY)
+    names = "speed", "heading", "mode", "agent_class", "agent_box", "bev_semantic"
+    assert {name: part.shape for name, part in parts.items()} == dict.fromkeys(names, ())
+
+
+class Still:
+    """A sensor that always shows the sample."""
+
+    def open(self, scene):
+        return None
+
+    close = open
+
+    def settings(self):
+        return {"name": "still"}
+
+    def render(self, frames, cameras):
+        return oj.Images(*(np.stack([SAMPLE[name]] * len(frames)) for name in oj.Images._fields))
+
+
+@pytest.mark.slow
+def test_noise_depends_on_the_seed_and_on_no_other_episode():
+    planner = DiffusionDriveCommand.untrained(plans=cases.PLANS)
+    first, second = roads.bend("first", rows=40), roads.bend("second", rows=40)
+
+    def driven(scenes, seed=0):
+        return oj.evaluate(planner, scenes, traffic="nr", sensor=Still(), seed=seed, width=2).drive("second")
+
+    alone = driven([second])
+    assert len(alone) > 25
+    pd.testing.assert_frame_equal(driven([first, second]), alone, check_exact=True)
+    assert not driven([second], seed=1).equals(alone)
