@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -16,7 +16,10 @@ def run(
     scenes: tyro.conf.Positional[tuple[Path, ...]] = (),
     *,
     out: Path,
-    planner: Literal["learned", "learned-command"] = "learned",
+    planner: Literal[
+        "learned", "learned-command", "ltf", "ltf-command", "diffusion-drive", "diffusion-drive-command"
+    ] = "learned",
+    dataset: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = (),
     generate: int | None = None,
     rounds: int = Settings.rounds,
     drives: int = Settings.drives,
@@ -26,12 +29,13 @@ def run(
     seed: int = Settings.seed,
     start: str | None = None,
 ) -> int:
-    """Train a small planner to imitate the expert. Run it again to resume.
+    """Train a small planner. Run it again to resume.
 
     Args:
         scenes: Scene files or folders. Without any, and without --generate, the bundled scenes.
         out: The folder for checkpoints, planner.npz and history.csv.
-        planner: The first is guided by the SD route, and the second only by the driving command.
+        planner: ltf and diffusion-drive see cameras. With -command, a planner does not see the SD route.
+        dataset: A folder of `odyssey dataset` for a camera planner, in the place of scenes. Repeat for more.
         generate: Train on this many scenes of `odyssey generate --seed 101`, which are made in OUT/scenes.
         rounds: Of imitation. The expert drives in the first, and corrects the learner in the others.
         drives: The most scenes that a round drives.
@@ -49,8 +53,9 @@ def run(
         fine_tune=fine_tune,
         traffic=tuple(kind.strip() for kind in traffic.split(",")),
         seed=seed,
+        datasets=tuple(map(str, dataset)),
     )
-    if generate is not None and (scenes or generate < 1):
+    if generate is not None and (scenes or dataset or generate < 1):
         raise InputError("--generate takes a count of at least 1, and stands in the place of scene files")
 
     from planners.training.checkpoints import PLANNER

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import optax
@@ -18,6 +18,8 @@ from planners.training.weights import Weights
 
 if TYPE_CHECKING:
     from planners.training.checkpoints import RunFolder
+
+T = TypeVar("T")
 
 
 class Round(NamedTuple):
@@ -49,6 +51,13 @@ class Learner(abc.ABC):
     def tables(self) -> list[World]:
         """The unpadded World of each scene that a planner can score."""
         return [ready.load() for _, ready in scorable(self.scenes, Rules.official())]
+
+    def in_turn(self, scenes: Sequence[T], count: int, turn: int) -> list[T]:
+        """The next `count` of a sequence that goes through all the scenes again and again, in new orders."""
+        count, seed = min(count, len(scenes)), self.settings.seed
+        lap, first = divmod(turn * count, len(scenes))
+        orders = [np.random.default_rng([seed, one, 1]).permutation(len(scenes)) for one in (lap, lap + 1)]
+        return [scenes[index] for index in np.concatenate(orders)[first : first + count]]
 
     @abc.abstractmethod
     def begin(self, folder: "RunFolder | None") -> tuple[Weights, optax.OptState]:

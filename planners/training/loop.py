@@ -15,6 +15,7 @@ import pandas as pd
 
 from odyssey_jax.api import BUNDLED
 from odyssey_jax.campaign.scene_list import Entry, Source, list_scenes
+from odyssey_jax.dataset.reading import Paths
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.compiling import compiling
 from odyssey_jax.episode.planner import Planner
@@ -30,6 +31,7 @@ def train(
     scenes: Source | Iterable[Source] | None = None,
     *,
     planner: str = Settings.planner,
+    datasets: Paths = (),
     rounds: int = Settings.rounds,
     drives: int = Settings.drives,
     steps: int = Settings.steps,
@@ -44,8 +46,9 @@ def train(
 
     Args:
         scenes: Scenes, files or folders. None is the bundled scenes.
-        planner: "learned" or "learned-command".
-        rounds: Of imitation. The expert drives in the first, and corrects the learner in the others.
+        planner: "learned", "ltf" or "diffusion-drive", any of those with "-command", or "ppo".
+        datasets: Folders of `odyssey dataset`, from which a camera planner learns in the place of scenes.
+        rounds: Of driving and learning. In imitation the expert drives first, and then corrects the learner.
         drives: The most scenes that a round drives. Rounds take the scenes in turn.
         steps: Gradient steps in each round, on the samples of all rounds so far.
         fine_tune: Gradient steps on the smooth score through the simulator, after the last round.
@@ -63,9 +66,12 @@ def train(
         fine_tune=fine_tune,
         traffic=tuple(traffic) if isinstance(traffic, list | tuple) else (traffic,),  # type: ignore[arg-type]
         seed=seed,
+        datasets=tuple(map(os.fsdecode, [datasets] if isinstance(datasets, str | os.PathLike) else datasets)),
     )
-    entries = list_scenes(BUNDLED if scenes is None else scenes)
-    if not entries:
+    if settings.datasets and scenes is not None:
+        raise InputError("a data set stands in the place of scenes: give one or the other")
+    entries = [] if settings.datasets else list_scenes(BUNDLED if scenes is None else scenes)
+    if not (entries or settings.datasets):
         raise InputError("training needs at least one scene")
     check_start(settings, start)
     keep_compilations()

@@ -15,12 +15,20 @@ class Method(NamedTuple):
     learner: str
     fine_tunes: bool = False  # whether it can take steps on the smooth score
     shipped: bool = True  # whether the class has trained weights of its own
+    reads_datasets: bool = False
 
 
 _DAGGER = "planners.learned.learner:DaggerLearner"
+_CAMERA = "planners.transfuser.learner:CameraLearner"
 METHODS = {
     "learned": Method("planners.learned:Learned", _DAGGER, fine_tunes=True),
     "learned-command": Method("planners.learned:LearnedCommand", _DAGGER, fine_tunes=True),
+    "ltf": Method("planners.transfuser:Ltf", _CAMERA, reads_datasets=True),
+    "ltf-command": Method("planners.transfuser:LtfCommand", _CAMERA, reads_datasets=True),
+    "diffusion-drive": Method("planners.transfuser:DiffusionDrive", _CAMERA, reads_datasets=True),
+    "diffusion-drive-command": Method(
+        "planners.transfuser:DiffusionDriveCommand", _CAMERA, shipped=False, reads_datasets=True
+    ),
 }
 TRAFFIC = ("nr", "r")
 _LIMITS = {
@@ -43,6 +51,7 @@ class Settings:
     fine_tune: int = 0
     traffic: tuple[str, ...] = TRAFFIC
     seed: int = 0
+    datasets: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.planner, str) or self.planner not in METHODS:
@@ -56,6 +65,8 @@ class Settings:
             raise InputError(f"traffic for training is nr, r or both, not {self.traffic!r}")
         if self.fine_tune and not METHODS[self.planner].fine_tunes:
             raise InputError(f"{self.planner} cannot be fine-tuned on the smooth score")
+        if self.datasets and not METHODS[self.planner].reads_datasets:
+            raise InputError(f"{self.planner} learns by driving scenes, and cannot read a data set")
         if not self.rounds + self.fine_tune:
             raise InputError("with no rounds and no fine-tuning, there is nothing to train")
 
