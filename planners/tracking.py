@@ -2,21 +2,31 @@
 
 After the warm-up the LQR sees no lateral error, and aims at the plan's speed one second ahead. A plan
 that copies a path therefore drifts off it. These planners choose an acceleration and a curvature by
-ordinary feedback, and hand over the arc that makes the LQR command them.
+ordinary feedback. `arc` gives the simplest plan that makes the LQR command them, and `trajectory` one that
+also shows where the planner means to go.
 """
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from odyssey_jax.geometry.frames import Values, wrap
 from odyssey_jax.inputs.observation import Observation
+from odyssey_jax.navsim.pdm.paths import Path, direction
 from odyssey_jax.rules import DT, WARMUP_TICKS
 from odyssey_jax.world.interfaces import Plan
 
 SPEED_LEAD_S = 1.1  # a plan this many seconds of acceleration faster than the ego commands that acceleration
 ACCEL_LAG_TICKS = 3
 MAX_CURVATURE = 0.3  # 1/m
-PLAN_TIMES = 0.5 * np.arange(1, 9, dtype=np.float32)
+PLAN_DT = 0.5
+PLAN_TIMES = PLAN_DT * np.arange(1, 9, dtype=np.float32)
+
+# The share of each half second of a plan in the speed that the LQR aims at. They are sums over its smoother.
+AIM_SHARES = np.array([-0.0067, 0.3126, 0.7123, -0.0187, 0.0005, 0.0, 0.0, 0.0], np.float32)
+RETIMING = np.array([0.25, 0.85, 1, 0.2, -0.6, -0.7, -0.6, -0.4], np.float32)  # it adds up to no distance
+STEERED_M = 3.0  # the LQR steers by the next second of a plan, or at a crawl by about this much of it
+MAX_LEAD_RAD = 0.15  # by which a trajectory's headings may lead its positions
 
 
 def arc(
@@ -55,15 +65,57 @@ def arc(
     >>> plan.shape, [round(float(value), 1) for value in plan[-1]]
     ((8, 3), [35.9, 15.2, 0.8])
     """
-    now = obs.acceleration[0]
-    change = max_jerk * DT * jnp.where(obs.tick < WARMUP_TICKS + 3, 0.5, 1.0)
-    command = now + ACCEL_LAG_TICKS * jnp.clip((accel - now) / 2, -change, change)
-    speed = jnp.maximum(obs.speed + SPEED_LEAD_S * command, min_speed)
+    speed = jnp.maximum(_speed_to_aim_at(obs, accel, max_jerk), min_speed)
     travel = speed * PLAN_TIMES
     turn = jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE) * travel
     # The derivative of sinc is NaN where the square of its argument underflows.
     chord = travel * jnp.sinc(jnp.where(jnp.abs(turn) < 1e-4, 0.0, turn) / (2 * jnp.pi))
     return jnp.stack([chord * jnp.cos(turn / 2), chord * jnp.sin(turn / 2), turn], axis=1)
+
+
+def trajectory(
+    obs: Observation,
+    path: Path,
+    travel: Float[Array, "8"],
+    accel: Values,
+    curvature: Values,
+    *,
+    max_jerk: Values | float = 3.0,
+) -> Plan:
+    """The poses at `travel` [m] along a path, adjusted so that the LQR commands what it would for `arc`.
+
+    The LQR holds one command for a second, so it would cut short whatever changes within that second. Two
+    adjustments prevent that, and both have faded by the last pose:
+
+    - The poses move along the path until the speed that the LQR aims at is right. No plan that only goes
+      forwards brakes harder than speed / `SPEED_LEAD_S`. For more, the third pose lies behind the second.
+    - The first headings turn towards those of the arc, by at most `MAX_LEAD_RAD`.
+    """
+    aim = _speed_to_aim_at(obs, accel, max_jerk)
+    speeds = jnp.diff(travel, prepend=0) / PLAN_DT
+    for shape in (RETIMING, np.eye(8, dtype=np.float32)[1]):
+        speeds = jnp.maximum(speeds + (aim - jnp.sum(AIM_SHARES * speeds)) * shape / (AIM_SHARES @ shape), 0)
+    travel = PLAN_DT * jnp.cumsum(speeds)
+    x, y, heading = path.sample(jnp.stack([path.x, path.y, path.heading], axis=1), travel).T
+
+    steered = jnp.maximum(travel[1], STEERED_M)
+    near = jnp.minimum(travel, steered)
+    lead = jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE) * near - path.sample(path.heading, near)
+    heading += jnp.clip(lead, -MAX_LEAD_RAD, MAX_LEAD_RAD) * jnp.clip(1.5 - travel / steered / 2, 0, 1)
+
+    cos, sin = direction(heading - jnp.diff(heading, prepend=0) / 2)
+    forward = jnp.diff(x, prepend=0) * cos + jnp.diff(y, prepend=0) * sin
+    lacking = (aim * PLAN_DT - jnp.sum(AIM_SHARES * forward)) / (AIM_SHARES[2] - AIM_SHARES[3])
+    third = lacking * (np.arange(8) == 2)
+    return jnp.stack([x + third * cos, y + third * sin, heading], axis=1)
+
+
+def _speed_to_aim_at(obs: Observation, accel: Values, max_jerk: Values | float) -> Values:
+    """The one for which the LQR moves the acceleration towards `accel`."""
+    now = obs.acceleration[0]
+    change = max_jerk * DT * jnp.where(obs.tick < WARMUP_TICKS + 3, 0.5, 1.0)
+    command = now + ACCEL_LAG_TICKS * jnp.clip((accel - now) / 2, -change, change)
+    return obs.speed + SPEED_LEAD_S * command
 
 
 def hastened(obs: Observation, curvature: Values) -> Values:

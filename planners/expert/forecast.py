@@ -17,7 +17,7 @@ from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import Values, into_axes, norm, wrap
 from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.loops import take
-from odyssey_jax.navsim.pdm.paths import FRONT_M, REAR_M, Leads, Path, Place, coast, moved
+from odyssey_jax.navsim.pdm.paths import FRONT_M, REAR_M, Leads, Path, Place, coast, direction, moved
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, REAR_AXLE_TO_CENTER_M
 from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.xla import stored
@@ -26,7 +26,7 @@ from planners.expert.paths import Lane
 STEP_S = 0.25
 TIMES = STEP_S * np.arange(1, 21, dtype=np.float32)
 WATCHED = 24  # actors
-MOVING_MPS = 0.3
+MOVING_MPS, JITTER_MPS = 0.3, 1.5
 SMOOTHING = 0.3  # the weight of one tick in an estimate of acceleration or yaw rate
 ACCEL_RANGE_MPS2 = -4.0, 2.0
 ACCEL_FOR_S = 2.5
@@ -35,6 +35,8 @@ MAX_CURVATURE = 0.12  # 1/m
 DRIFT_FOR_S = 2.0  # a drift across a lane is expected to go on for this long
 # An actor's timing is in doubt, so it also occupies the ground that it covers in this time.
 TIMING_DOUBT_S = np.minimum(TIMES / 3, 0.7)
+LATE_SHARE = 0.5  # of that ground also lies behind one that crosses or comes the other way
+SAME_WAY_COS = 0.5
 PEDESTRIAN_ROOM_M = 0.4  # on each side of one who walks
 ONCOMING_COS = -0.94  # within 20 degrees of the opposite way
 TURNING_MPS = 8.5  # nobody turns off faster than this
@@ -120,19 +122,30 @@ def predict(tracks: Tracks, obs: Observation, lanes: Lane) -> tuple[Forecast, Pl
     """The actors that matter most, and where they are by each lane.
 
     An actor matters by how near to a lane it is or is about to be, and a little by how near to the ego.
+    One that stands matters less, or rows of parked cars would crowd out the traffic.
     """
     assert obs.actors is not None and obs.actors_kind is not None and obs.actors_mask is not None
-    x, y, _, vx, vy, _, _ = obs.actors.T
+    actors = _without_jitter(obs.actors, obs.actors_kind)
+    x, y, _, vx, vy, _, _ = actors.T
     places = jax.vmap(lambda path: path.locate(x, y))(lanes.path)
     drift = TIMES[-1] * into_axes(vx[None], vy[None], places.cos, places.sin)[1]
     apart = jnp.abs(places.aside + jnp.clip(-places.aside, jnp.minimum(drift, 0), jnp.maximum(drift, 0)))
-    rank = jnp.where(obs.actors_mask, jnp.min(apart, axis=0) + norm(x, y) / 8, jnp.inf)
+    rank = (jnp.min(apart, axis=0) + norm(x, y) / 8) * jnp.where(norm(vx, vy) > MOVING_MPS, 1, 2)
+    rank = jnp.where(obs.actors_mask, rank, jnp.inf)
     rows = lax.top_k(-lax.stop_gradient(rank), WATCHED)[1]
-    watched = stored(take((tracks, obs.actors, obs.actors_kind, obs.actors_mask), rows))
-    forecast = stored(_extrapolated(*watched))
-    places = stored(take(places, (slice(None), rows)))
-    passes = _passes(forecast, take(places, 0), take(lanes, 0))
-    return forecast._replace(avoidable=forecast.avoidable & ~passes), places
+    watched = stored(take((tracks, actors, obs.actors_kind, obs.actors_mask), rows))
+    return stored(_extrapolated(*watched)), stored(take(places, (slice(None), rows)))
+
+
+def _without_jitter(
+    actors: Float[Array, "actors 7"], kind: Int[Array, " actors"]
+) -> Float[Array, "actors 7"]:
+    """The box of a parked car wanders in a real log. A slow vehicle can only roll the way that it points."""
+    x, y, heading, vx, vy, length, width = actors.T
+    cos, sin = direction(heading)
+    slow, ahead = (kind == ActorKind.VEHICLE) & (norm(vx, vy) < JITTER_MPS), vx * cos + vy * sin
+    vx, vy = (jnp.where(slow, ahead * axis, given) for axis, given in ((cos, vx), (sin, vy)))
+    return jnp.stack(stored([x, y, heading, vx, vy, length, width]), axis=1)
 
 
 def _extrapolated(
@@ -144,7 +157,7 @@ def _extrapolated(
     """Everyone keeps their acceleration and their turn for a while, and then goes straight on."""
     x, y, heading, vx, vy, length, width = actors.T
     now = stored(Boxes(x, y, jnp.cos(heading), jnp.sin(heading), length, width))
-    moving = tracks.speed > MOVING_MPS
+    moving = norm(vx, vy) > MOVING_MPS
     course = jnp.where(moving, jnp.arctan2(vy, jnp.where(moving, vx, 1.0)), heading)
     speed, accel = (jnp.where(moving, values, 0.0)[None] for values in (tracks.speed, tracks.accel))
     travel, speed, _ = stored(coast(speed, accel, jnp.asarray(TIMES)[:, None], accel_for_s=ACCEL_FOR_S))
@@ -155,9 +168,10 @@ def _extrapolated(
     room = jnp.where(moving & (kind == ActorKind.PEDESTRIAN), 2 * PEDESTRIAN_ROOM_M, 0.0)
     grown = take(now.replace(length=length + room, width=width + room), None)
     doubt = TIMING_DOUBT_S[:, None] * speed
-    occupancy = moved(grown, course[None], travel + doubt / 2, turn)
+    late = jnp.where(now.cos < SAME_WAY_COS, LATE_SHARE, 0.0)[None] * doubt
+    occupancy = moved(grown, course[None], travel + (doubt - late) / 2, turn)
     occupancy = occupancy.replace(
-        length=grown.length + doubt, width=jnp.broadcast_to(grown.width, doubt.shape)
+        length=grown.length + doubt + late, width=jnp.broadcast_to(grown.width, doubt.shape)
     )
     return Forecast(now, vx, vy, travel, speed, occupancy, present, present & _is_avoidable(now))
 
@@ -169,16 +183,19 @@ def in_frenet_frame(
 
     They are expected to keep to the lane's bends, which the forecast of their boxes knows nothing of.
     """
-    box = forecast.now
-    cos, sin = map(jnp.abs, into_axes(box.cos, box.sin, place.cos, place.sin))
-    half_length = (box.length * cos + box.width * sin) / 2
-    half_width = (box.length * sin + box.width * cos) / 2
+    half_length, half_width = extents(forecast.now, place)
     along, across = into_axes(forecast.vx, forecast.vy, place.cos, place.sin)
     share = jnp.maximum(along, 0) / jnp.maximum(norm(along, across), MOVING_MPS)
     # The ego is nearest to it when its own front comes alongside.
     aside = place.aside - lane.sample(offsets, place.arc - half_length - FRONT_M / 2)
     reach = jnp.where(forecast.present & (place.arc > FRONT_M), half_width + EGO_WIDTH_M / 2 + PASSING_M, 0.0)
     return FrenetActors(place.arc - half_length, share, aside, jnp.where(along > -1.0, across, 0.0), reach)
+
+
+def extents(box: Boxes, place: Place) -> tuple[Values, Values]:
+    """How far boxes reach from their centres, along a lane and across it [m]."""
+    cos, sin = map(jnp.abs, into_axes(box.cos, box.sin, place.cos, place.sin))
+    return (box.length * cos + box.width * sin) / 2, (box.length * sin + box.width * cos) / 2
 
 
 def cuts_in(forecast: Forecast, place: Place, speed: Values, headway_s: float) -> Bool[Array, ""]:
@@ -195,14 +212,19 @@ def _is_avoidable(boxes: Boxes) -> Bool[Array, " actors"]:
     """Not so those who follow the ego, or who have driven into it."""
     ego = Boxes(*jnp.array([REAR_AXLE_TO_CENTER_M, 0, 1, 0, EGO_LENGTH_M, EGO_WIDTH_M]))
     in_line = jnp.minimum(jnp.abs(boxes.y), jnp.abs(ego.seen_from(boxes).y)) < (boxes.width + ego.width) / 2
-    follows = (boxes.x < 0) & (boxes.cos > 0.5) & in_line
+    follows = (boxes.x < 0) & (boxes.cos > SAME_WAY_COS) & in_line
     return ~follows & (separation(ego, boxes) > 0)
 
 
-def _passes(forecast: Forecast, place: Place, lane: Lane) -> Bool[Array, " actors"]:
-    """Oncoming traffic that cannot turn off keeps to its side, whatever a bend makes it seem to do."""
+def keeps_clear(forecast: Forecast, place: Place, lane: Lane, aside: Values) -> Bool[Array, " actors"]:
+    """Oncoming traffic that cannot turn off keeps to its side, whatever a bend makes it seem to do.
+
+    It is clear of an ego that goes to `aside` metres left of its lane's centreline.
+    """
     boxes = forecast.now
     oncoming = boxes.cos * place.cos + boxes.sin * place.sin < ONCOMING_COS
-    clear = jnp.abs(place.aside) > (boxes.width + EGO_WIDTH_M) / 2 + lane.slack_m + PASSING_M
+    side = jnp.sign(place.aside)
+    towards = jnp.maximum(jnp.maximum(side * aside, -side * lane.path.y[0]), lane.slack_m)
+    clear = jnp.abs(place.aside) > (boxes.width + EGO_WIDTH_M) / 2 + towards + PASSING_M
     between_junctions = ~lane.in_junction & (place.arc < lane.junction[0] - boxes.length)
     return oncoming & clear & (between_junctions | (forecast.speed[0] > TURNING_MPS))

@@ -17,9 +17,10 @@ class Style(struct.PyTreeNode, kw_only=True):
     braking_mps2: float = 2.0  # when it has the choice
     lateral_accel_mps2: float = 2.4
     headway_s: float = 1.0
-    min_gap_m: float = 3.0  # leaves room to steer round what stands ahead
+    min_gap_m: float = 3.0  # twice this is kept behind what stands, to steer round it
     settle_m: float = 3.5  # an offset from the path decays over this distance plus
     settle_s: float = 0.5  # this much driving
+    max_detour_m: float = 6.0  # how far from its lane's centreline it may go to pass what stands
 
 
 class Costs(struct.PyTreeNode, kw_only=True):

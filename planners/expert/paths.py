@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from odyssey_jax.geometry.frames import Values, unwrap
+from odyssey_jax.geometry.frames import Values, into_axes, unwrap
 from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.inputs.route_lanes import GUIDE_STEP_M
 from odyssey_jax.loops import take
-from odyssey_jax.navsim.pdm.paths import FRONT_M, REAR_M, Path
+from odyssey_jax.navsim.pdm.paths import FRONT_M, REAR_M, Path, direction
 from odyssey_jax.rules import EGO_WIDTH_M
 from odyssey_jax.scene.types import Light
 from odyssey_jax.xla import first_true, stored
@@ -36,9 +36,16 @@ CRAWLING_MPS = 3.0
 YELLOW_HURRY = 1.8  # times the lateral acceleration, to be out of a junction before its light is red
 WARY_M, WARY_MPS = (18.0, 25.0), 8.0  # a light may come on as late as this before its line, and be red
 LAST_CHANGE_M, CHANGE_M = 26.0, 14.0  # before a lane's end: the place to wait for a gap, and for each more
+DEAD_END_M = 15.0  # lanes that end abreast differ in their reach by less than this
 
 BODY_M = 2.0  # in a bend, the point this far ahead of the rear axle keeps to the centreline
 STRETCH = 0.15  # a path gets longer by this share for each metre that it has to cross
+SWERVE_M, SWERVE_S, SWERVE_MPS2 = (
+    1.8,
+    0.25,
+    3.0,
+)  # the least distance and time, and the most lateral acceleration
+SETTLED = 2.6  # after this many times l, the front of the ego has come all the way across
 STEERING_S = 0.25  # the time constant that steering is given
 PREVIEW_M, PREVIEW_S = 0.5, 0.375  # the car follows its steering about this much later
 LQR_LAG_M, LQR_LAG_S = 3.0, 0.6  # the controller's own time constant is about their root sum of squares
@@ -52,12 +59,21 @@ class Lane(NamedTuple):
     curvature: Float[Array, " points"]
     top_speed: Float[Array, " points"]  # from which the ego can slow down for every limit and bend ahead
     slack_m: Float[Array, ""]  # how far the ego can move aside within the lane
-    stop: Float[Array, ""]  # the bumper must not pass this
+    line: Float[Array, ""]  # of the light at which the ego should stop
+    stop: Float[Array, ""]  # the bumper must not pass this: that line, or the place to wait for a lane change
     junction: Float[Array, "2"]  # the start and the end of the next junction
     in_junction: Bool[Array, ""]
     reach: Float[Array, ""]
     changes_due: Float[Array, ""]  # more than from the best lane
     exists: Bool[Array, ""]
+
+
+class Aim(NamedTuple):
+    """Where a path leads, by its lane [m]."""
+
+    aside: Values  # to the left of the centreline
+    within: Values = NOWHERE_M  # the arc length by which it has to be there
+    until: Values = NOWHERE_M  # and that from which it returns to the centreline
 
 
 class _Lights(NamedTuple):
@@ -70,9 +86,12 @@ def read_lanes(obs: Observation, style: Style) -> Lane:
     """The nearest `LANES`, stacked. With none in sight, the first leads straight ahead."""
     assert obs.route_lanes is not None and obs.route_lanes_mask is not None
     assert obs.route_lanes_changes is not None and obs.route_lanes_reach is not None
-    changes = obs.route_lanes_changes
+    changes, reach = obs.route_lanes_changes, obs.route_lanes_reach
+    # A lane from which no change leads on, such as a parking bay, is shown with none to make.
+    dead_end = (changes == 0) & (reach < jnp.max(reach[:LANES]) - DEAD_END_M)
+    changes = jnp.where(dead_end, changes.max() + 1, changes)
     due = jnp.maximum(changes - jnp.min(jnp.where(changes >= 0, changes, changes.max())), 0)
-    rows = obs.route_lanes, obs.route_lanes_mask, obs.route_lanes_reach, due.astype(jnp.float32)
+    rows = obs.route_lanes, obs.route_lanes_mask, reach, due.astype(jnp.float32)
     return stored(jax.vmap(lambda *row: _read_lane(obs, style, *row))(*(column[:LANES] for column in rows)))
 
 
@@ -84,17 +103,18 @@ def _read_lane(
     reach: Float[Array, ""],
     due: Float[Array, ""],
 ) -> Lane:
-    index = jnp.arange(len(mask))
-    last = jnp.maximum(jnp.sum(mask) - 1, 0)
-    points = jnp.where(mask[:, None], points, stored(points[last])[None])
-    x, y, heading, width, limit, connector = stored(points.T)
-    beyond = GUIDE_STEP_M * jnp.maximum(index - last, 0)
-    cos, sin = stored((jnp.cos(heading[-1]), jnp.sin(heading[-1])))
+    """It goes straight on beyond its last point, and back to the ego if its first lies ahead."""
+    index, exists = jnp.arange(len(mask)), mask[0]
+    ahead, _ = into_axes(points[0, 0], points[0, 1], jnp.cos(points[0, 2]), jnp.sin(points[0, 2]))
+    given = index - stored(jnp.maximum(jnp.round(ahead / GUIDE_STEP_M).astype(index.dtype), 0))
+    nearest = stored(jnp.clip(given, 0, jnp.maximum(jnp.sum(mask) - 1, 0)))
+    x, y, heading, width, limit, connector = stored(stored(points[nearest]).T)
+    beyond, (cos, sin) = GUIDE_STEP_M * (given - nearest), direction(heading)
     path = stored(Path(x + beyond * cos, y + beyond * sin, unwrap(heading), GUIDE_STEP_M))
     curvature = jnp.asarray(jnp.gradient(path.heading, GUIDE_STEP_M))
 
     limit = style.limit_share * jnp.where(limit > 0, limit, style.unknown_limit_mps)
-    inside = (connector > 0) & mask
+    inside = (connector > 0) & (given == nearest)
     line, dark, hurries = _lights(obs, path, inside[0])
     limit = jnp.where((path.arc > dark - WARY_M[1]) & (path.arc < dark), jnp.minimum(limit, WARY_MPS), limit)
     lateral_accel = style.lateral_accel_mps2 * jnp.where(hurries, YELLOW_HURRY, 1.0)
@@ -111,12 +131,13 @@ def _read_lane(
         curvature=curvature,
         top_speed=top_speed,
         slack_m=jnp.clip((width[0] - EGO_WIDTH_M) / 2 - 0.1, *NUDGE_RANGE_M),
+        line=line,
         stop=jnp.minimum(line, jnp.where(due > 0, wait, NOWHERE_M)),
         junction=jnp.where(entry < len(mask), GUIDE_STEP_M * (jnp.stack([entry, exit_]) - 0.5), NOWHERE_M),
         in_junction=inside[0],
         reach=reach,
         changes_due=due,
-        exists=mask[0],
+        exists=exists,
     )
 
 
@@ -138,20 +159,26 @@ def _lights(obs: Observation, path: Path, in_junction: Bool[Array, ""]) -> _Ligh
 
 
 def path_into(
-    lane: Lane, side: Values, speed: Values, style: Style
+    lane: Lane, goal: Aim, speed: Values, style: Style
 ) -> tuple[Float[Array, " points"], Path, Values]:
     """The critically damped way to one side of a lane: its offsets, its poses and its first curvature.
 
     Planning it anew from any of its own poses gives the rest of it, so it is also the feedback law.
     """
     centre = lane.path
-    aim = side * lane.slack_m + lane.curvature * BODY_M**2 / 2
+    aim = goal.aside + lane.curvature * BODY_M**2 / 2
     error = centre.locate(jnp.zeros(1), jnp.zeros(1)).aside[0] - aim[0]
     slope = -jnp.clip(centre.heading[0], -1.0, 1.0)
-    settle = (style.settle_m + style.settle_s * speed) * (1 + STRETCH * jnp.abs(error))
+    usual = style.settle_m + style.settle_s * speed
+    swerve = jnp.maximum(SWERVE_M + SWERVE_S * speed, speed * jnp.sqrt((jnp.abs(error) + 0.1) / SWERVE_MPS2))
+    hurried = jnp.maximum((goal.within - FRONT_M) / SETTLED, swerve)
+    settle = jnp.minimum(usual * (1 + STRETCH * jnp.abs(error)), hurried)
     rate, decay = stored((slope + error / settle, jnp.exp(-centre.arc / settle)))
-    offsets = stored(aim + (error + rate * centre.arc) * decay)
-    path = centre.shifted(offsets, (slope - rate * centre.arc / settle) * decay)
+    back = (usual + style.settle_m) * (1 + STRETCH * jnp.abs(goal.aside))  # it will be faster by then
+    past = jnp.maximum(centre.arc - goal.until, 0) / back
+    left = stored(goal.aside * jnp.exp(-past))
+    offsets = stored(aim + (error + rate * centre.arc) * decay + left * (1 + past) - goal.aside)
+    path = centre.shifted(offsets, (slope - rate * centre.arc / settle) * decay - left * past / back)
     bend = centre.sample(lane.curvature, PREVIEW_M + PREVIEW_S * speed)
     return offsets, path, bend - (slope + rate) / settle
 

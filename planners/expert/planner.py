@@ -1,4 +1,4 @@
-"""The expert: cost every proposal, and drive the first tick of the cheapest.
+"""The expert: cost every proposal, and hand over the cheapest as its plan.
 
 A proposal is a path with a speed policy. Its cost, in metres of progress, is
 
@@ -31,6 +31,7 @@ from odyssey_jax.rules import EGO_WIDTH_M
 from odyssey_jax.world.interfaces import Plan
 from odyssey_jax.xla import single_precision, stored
 from planners.expert.forecast import (
+    STEP_S,
     TIMES,
     WATCHED,
     Forecast,
@@ -39,24 +40,30 @@ from planners.expert.forecast import (
     cuts_in,
     ego_yaw_rate,
     in_frenet_frame,
+    keeps_clear,
     no_tracks,
     predict,
     track,
 )
 from planners.expert.parameters import Costs, Style
-from planners.expert.paths import Lane, lag_compensated, path_into, read_lanes
-from planners.expert.speeds import SPEED_POLICIES, SpeedPolicy, roll_out_all
-from planners.tracking import PLAN_TIMES, arc
+from planners.expert.passing import find_detour
+from planners.expert.paths import NOWHERE_M, Aim, Lane, lag_compensated, path_into, read_lanes
+from planners.expert.speeds import HALT_S, SPEED_POLICIES, SpeedPolicy, roll_out_all
+from planners.tracking import PLAN_TIMES, trajectory
 
 # Which of the nearest lanes each path leads into, and to which side of its centreline.
-PATH_LANES, PATH_SIDES = np.array([0, 0, 0, 1, 2]), np.array([0, 1, -1, 0, 0], np.float32)
+PATH_LANES, PATH_SIDES = np.array([0, 0, 0, 1, 2, 0]), np.array([0, 1, -1, 0, 0, 0], np.float32)
+IS_DETOUR = np.arange(len(PATH_LANES)) == 5  # the last goes round what stands in the ego's lane
 NEXT_LANE_M = 1.5, 5.6  # a lane between these distances aside is the next one
+SHORT_LANE_M = 30.0  # a lane that ends sooner is not worth moving into
 URGENT_M = 120.0  # a lane that ends this soon doubles the cost of being in it
 JUNCTION_CHANGE = 4.0  # times the cost of a lane change elsewhere
 TOUCH_M = 0.1
+BOUNCE_MPS2 = 1.0
 GRACE_M = 2.0  # how far the bumper may come to rest within a junction
 ROLLING_MPS = 2.0  # an ego that is slower than this may be about to stand
-STANDING_BLAME = 0.2  # of the cost of a collision
+STANDING_MPS = 0.05  # an ego that is faster than this can be at fault
+STANDING_BLAME, CREEPING_BLAME = 0.15, 0.6  # of the cost of a collision
 SHOWN_POINTS, SHOWN_STOP_M = slice(0, 31, 3), 100.0  # in its notes: every 6 m of a path's first 60 m
 
 
@@ -66,6 +73,7 @@ class Memory(NamedTuple):
     tracks: Tracks
     lane_y: Float[Array, ""]  # how far to the left the lane lay that the ego was heading for [m]
     braked_hard: Bool[Array, ""]  # whether the best proposal braked hard
+    waited_s: Float[Array, ""]  # behind what stands in the lane
 
 
 class Reasons(NamedTuple):
@@ -76,6 +84,7 @@ class Reasons(NamedTuple):
     speed_policy: Int[Array, ""]  # and in `SPEED_POLICIES`
     top_speed_mps: Float[Array, ""]
     accel_mps2: Float[Array, ""]
+    aside_m: Float[Array, ""]  # how far to the left of its lane's centreline the path leads
     stop_m: Float[Array, ""]  # from the rear axle to where the lane makes it stop, or `SHOWN_STOP_M`
     chosen: Lines  # the next 4 s
     paths: Lines  # each with the cost of its cheapest proposal
@@ -86,13 +95,13 @@ class Choice(NamedTuple):
     """What one tick comes to."""
 
     memory: Memory
-    plan: Plan  # the arc that drives the best proposal's first tick
-    poses: Plan  # of that proposal
+    plan: Plan  # the poses, adjusted to a controller that gets a new plan on every tick
+    poses: Plan  # of the best proposal
     reasons: Reasons
 
 
 class Expert(Planner):
-    """Follow the route's lanes, change lanes in time for turns, stop at red and yield.
+    """Follow the route's lanes, change them in time for turns, stop at red, yield and pass what stands.
 
     It sees true boxes, so its score cannot be set beside a camera planner's. It never sees the future.
 
@@ -102,11 +111,11 @@ class Expert(Planner):
 
     style: Style = Style()
     costs: Costs = Costs()
-    inputs = ("actors", "signals", "route_lanes")
+    inputs = ("actors", "lanes", "signals", "route_lanes")
 
     @single_precision
     def init(self, key: PRNGKeyArray) -> Memory:
-        return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False))
+        return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False), jnp.zeros(()))
 
     def plan(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan]:
         return self._choose(memory, obs)[:2]
@@ -130,31 +139,45 @@ class Expert(Planner):
         yaw_rate = ego_yaw_rate(obs)
         tracks, lanes = track(memory.tracks, obs, yaw_rate), read_lanes(obs, self.style)
         forecast, places = predict(tracks, obs, lanes)
+        own_lane, own_place = take((lanes, places), 0)
+        detour, waited_s = find_detour(obs, own_lane, forecast, own_place, memory.waited_s, self.style)
         lanes, places = stored(take((lanes, places), PATH_LANES))
+        aims = Aim(
+            aside=jnp.where(IS_DETOUR, detour.aside, PATH_SIDES * lanes.slack_m),
+            within=jnp.where(IS_DETOUR, detour.start, NOWHERE_M),
+            until=jnp.where(IS_DETOUR, detour.end, NOWHERE_M),
+        )
 
-        def propose(lane: Lane, place: Place, side: Values) -> tuple[Path, Array, FrenetActors, Array]:
-            offsets, path, curvature = path_into(lane, side, obs.speed, self.style)
+        def propose(lane: Lane, place: Place, aim: Aim) -> tuple[Path, Array, FrenetActors, Array]:
+            offsets, path, curvature = path_into(lane, aim, obs.speed, self.style)
             cutting_in = cuts_in(forecast, place, obs.speed, self.style.headway_s / 2)
             ahead = in_frenet_frame(forecast, place, lane.path, offsets)
-            return path, curvature, ahead, self._path_cost(lane, side, cutting_in, memory)
+            return path, curvature, ahead, self._path_cost(lane, aim.aside, cutting_in, memory)
 
-        def costs_of(lane: Lane, path: Path, motions: Motion) -> Array:
-            risk = jax.vmap(lambda motion: self._collision_cost(path, motion, forecast))(motions)
+        def costs_of(lane: Lane, path: Path, aside: Values, motions: Motion) -> Array:
+            avoidable = forecast.avoidable & ~keeps_clear(forecast, own_place, own_lane, aside)
+            watched = forecast._replace(avoidable=avoidable)
+            risk = jax.vmap(lambda motion: self._collision_cost(path, motion, watched))(motions)
             cost_of = jax.vmap(lambda policy, motion: self._policy_cost(lane, policy, motion))
             return risk + cost_of(SPEED_POLICIES, motions)
 
-        paths, curvature, ahead, path_cost = stored(jax.vmap(propose)(lanes, places, jnp.asarray(PATH_SIDES)))
+        paths, curvature, ahead, path_cost = stored(jax.vmap(propose)(lanes, places, aims))
+        ahead = ahead._replace(reach=jnp.where(IS_DETOUR[:, None] & detour.clears[None], 0.0, ahead.reach))
         motions, accel = roll_out_all(lanes, ahead, forecast, obs, self.style)
-        cost = jax.vmap(costs_of)(lanes, paths, motions) + path_cost[:, None]
+        cost = jax.vmap(costs_of)(lanes, paths, aims.aside, motions) + path_cost[:, None]
         lane_y = lanes.path.y[:, 0]
-        is_open = (PATH_LANES == 0) | (lanes.exists & (jnp.abs(lane_y) < NEXT_LANE_M[1]))
+        is_next = lanes.exists & (jnp.abs(lane_y) < NEXT_LANE_M[1])
+        is_next &= (lanes.reach > SHORT_LANE_M) | (lanes.changes_due < own_lane.changes_due)
+        is_open = jnp.where(IS_DETOUR, detour.is_open, (PATH_LANES == 0) | is_next)
         path, row = jnp.divmod(jnp.argmin(jnp.where(is_open[:, None], cost, jnp.inf)), cost.shape[1])
         policy = take(jax.tree.map(jnp.asarray, SPEED_POLICIES), row)
         curvature = lag_compensated(curvature[path], yaw_rate, obs.speed)
         # One tick's alarm is often a flicker of the forecast, so comfort is given up only on the second.
-        jerk = policy._replace(hard=policy.hard * memory.braked_hard).jerk
-        plan = arc(obs, accel[path, row, 0], curvature, max_jerk=jerk, min_speed=-jnp.inf)
+        # The brakes must also let go in time: the car cannot reverse, and would bounce off a standstill.
+        bounces = obs.acceleration[0] < -obs.speed / HALT_S - BOUNCE_MPS2
+        jerk = policy._replace(hard=(policy.hard * memory.braked_hard > 0) | bounces).jerk
         best, travel = take(paths, path), jnp.interp(PLAN_TIMES, TIMES, motions.arc[path, row])
+        plan = trajectory(obs, best, travel, accel[path, row, 0], curvature, max_jerk=jerk)
         poses = jnp.stack([best.sample(values, travel) for values in (best.x, best.y, best.heading)], axis=1)
         xy = jnp.stack([paths.x, paths.y], axis=-1)
         ends = jax.vmap(Path.sample)(paths, xy, motions.arc[..., -1])
@@ -164,12 +187,14 @@ class Expert(Planner):
             speed_policy=row,
             top_speed_mps=lanes.top_speed[path, 0],
             accel_mps2=accel[path, row, 0],
+            aside_m=aims.aside[path],
             stop_m=jnp.minimum(lanes.stop[path], SHOWN_STOP_M),
             chosen=Lines(poses),
             paths=Lines(xy[:, SHOWN_POINTS], cost.min(axis=1), is_open),
             proposals=Points(ends, cost, is_open[:, None]),
         )
-        return Choice(Memory(tracks, lane_y[path], policy.hard > 0), plan, poses, lax.stop_gradient(reasons))
+        memory = Memory(tracks, lane_y[path], policy.hard > 0, waited_s)
+        return Choice(memory, plan, poses, lax.stop_gradient(reasons))
 
     def _collision_cost(self, path: Path, motion: Motion, forecast: Forecast) -> Values:
         """The worst moment with each actor, added up. Sooner and faster is worse."""
@@ -182,7 +207,8 @@ class Expert(Planner):
             risk = costs.collision * (gap < TOUCH_M) + costs.near_miss * nearness
             return larger(weight * risk, worst), None
 
-        blame = STANDING_BLAME + (1 - STANDING_BLAME) * stored(jnp.tanh(motion.speed / ROLLING_MPS))
+        blame = CREEPING_BLAME + (1 - CREEPING_BLAME) * stored(jnp.tanh(motion.speed / ROLLING_MPS))
+        blame = jnp.where(jnp.diff(motion.arc, prepend=0) > STANDING_MPS * STEP_S, blame, STANDING_BLAME)
         boxes = lax.stop_gradient((path.ego_boxes(motion.arc), forecast.occupancy))
         weights = stored(blame * stored(jnp.exp(-TIMES / costs.trust_s)))
         worst = lax.scan(worse, jnp.full(WATCHED, -jnp.inf, weights.dtype), (*boxes, weights))[0]
@@ -195,7 +221,7 @@ class Expert(Planner):
         lingers = inside & ((motion.speed[-1] < ROLLING_MPS) | (policy.share < 1))
         return self.costs.blocking * lingers + self.costs.hard_braking * policy.hard - end
 
-    def _path_cost(self, lane: Lane, side: Values, cutting_in: Bool[Array, ""], memory: Memory) -> Values:
+    def _path_cost(self, lane: Lane, aside: Values, cutting_in: Bool[Array, ""], memory: Memory) -> Values:
         """Being in a lane that does not lead on, changing lanes, and leaving the centreline."""
         costs = self.costs
         urgency = 1 + (URGENT_M / jnp.maximum(lane.reach, URGENT_M / 4)) ** 2
@@ -203,7 +229,7 @@ class Expert(Planner):
         change = costs.lane_change * jnp.where(lane.in_junction, JUNCTION_CHANGE, 1.0)
         cut_in = costs.cut_in * (cutting_in & (jnp.abs(lane.path.y[0]) > EGO_WIDTH_M))
         wrong_lane = costs.wrong_lane * urgency * lane.changes_due
-        return wrong_lane + change * changes + cut_in + costs.nudge * jnp.abs(side)
+        return wrong_lane + change * changes + cut_in + costs.nudge * jnp.abs(aside) / lane.slack_m
 
 
 @functools.partial(jax.jit, static_argnums=0)

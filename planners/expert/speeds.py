@@ -31,6 +31,7 @@ HALT_S = 0.35  # and that of the very end of a stop
 LAST_BRAKING_MPS2 = 0.5  # left to itself, the controller would creep on for seconds
 CREEPING = 0.4  # m/s and m/s^2; below both the ego halts, for only one that stands is never at fault
 LINE_GAP_M = 1.0  # from the bumper to a stop line
+STOPPING_MPS = 3.0  # a lead that slows below this gets up to twice the least gap, since it may have stalled
 PULLING_AWAY_MPS = 3.0  # behind a lead that is faster by more, the IDM's wanted gap would turn negative
 
 
@@ -91,7 +92,8 @@ def _drive(
         accel = jnp.clip((wanted - speed) / SPEED_S, -style.braking_mps2, style.accel_mps2)
         accel = jnp.minimum(accel, raw_acceleration(speed, unhindered, stop - front, jnp.zeros(()), stopping))
         lead_speed = jnp.minimum(leads.speed, speed + PULLING_AWAY_MPS)
-        behind = raw_acceleration(speed, unhindered, leads.arc - front, lead_speed, following)
+        gap = leads.arc - front - style.min_gap_m * jnp.maximum(1 - leads.speed / STOPPING_MPS, 0)
+        behind = raw_acceleration(speed, unhindered, gap, lead_speed, following)
         ahead_on_path = leads.in_the_way & (leads.arc > now.arc)
         accel = jnp.minimum(accel, jnp.min(jnp.where(ahead_on_path, behind, jnp.inf)))
         halts = (policy.share == 0) | (jnp.maximum(speed, accel) < CREEPING)

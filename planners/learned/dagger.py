@@ -32,8 +32,10 @@ from odyssey_jax.world.tables import World
 from planners.expert import Expert
 from planners.expert.forecast import Tracks
 from planners.expert.planner import Memory
+from planners.expert.speeds import COMFORT_JERK_MPS3, HARD_JERK_MPS3
 from planners.learned.imitation import ExpertAction, Sample, sample_of
 from planners.learned.planner import Decision, Learned, decide, plan_of
+from planners.tracking import arc
 
 WIDTH = 4  # scenes that step together
 SEGMENT_TICKS = 32  # for this long, one of the two drives
@@ -168,8 +170,11 @@ def _segment(
 
 @jax.jit
 def _query_expert(obs: Observation, decision: Decision, memory: Memory) -> tuple[Memory, Plan, Sample, Array]:
-    action = ExpertAction(memory, *Expert()._choose(memory, obs)[:3])
-    return action.after, action.plan, *sample_of(obs, decision, action)
+    after, plan, poses, reasons = Expert()._choose(memory, obs)
+    jerk = jnp.where(memory.braked_hard & after.braked_hard, HARD_JERK_MPS3, COMFORT_JERK_MPS3)
+    wanted = arc(obs, reasons.accel_mps2, jnp.zeros(()), max_jerk=jerk, min_speed=-jnp.inf)
+    action = ExpertAction(memory, after, wanted, poses)
+    return after, plan, *sample_of(obs, decision, action)
 
 
 def _stored(column: Array) -> Array:
