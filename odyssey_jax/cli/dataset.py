@@ -1,16 +1,15 @@
 """`odyssey dataset`: record what a driver sees, with a teacher's plans as labels."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
-from odyssey_jax.cli.eval import FAILURES_SHOWN, parsed_shard
+from odyssey_jax.cli.eval import parsed_shard
 from odyssey_jax.errors import InputError
 
-OFFSET_M, HEADING_RAD, SPEED = 1.5, 0.15, (0.2, 1.3)  # as in `Perturbation`, whose module loads JAX
+OFFSET_M, HEADING_RAD, SPEED = 1.2, 0.1, (0.2, 1.3)  # as in `Perturbation`, whose module loads JAX
 
 
 def run(
@@ -37,6 +36,7 @@ def run(
     jpeg_quality: int | None = None,
     gaussians: Path | None = None,
     fixer: str | None = None,
+    look_seed: int | None = None,
     schematic: tyro.conf.FlagCreatePairsOff[bool] = False,
     traffic: str = "nr",
     rules: str = "official",
@@ -57,7 +57,7 @@ def run(
         drives: How many times each scene is driven, each with other chances.
         random_starts: Begin each drive at another place along the log.
         duration_s: End each drive after this long.
-        perturb: The share of the time in which bursts lead the ego off its plan, such as 0.3.
+        perturb: The share of the time in which bursts lead the ego off its plan, such as 0.3. At most 0.5.
         perturb_offset_m: A burst ends up to this far to either side.
         perturb_heading_rad: It ends turned by up to this angle.
         perturb_speed: It multiplies the planned speed by a factor in this range.
@@ -70,6 +70,7 @@ def run(
         jpeg_quality: Store images as JPEG of this quality. The default is PNG, which loses nothing.
         gaussians: The folder of the scenes' reconstructions. The default is schematic.
         fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        look_seed: Give each schematic scene its own light, weather, colours and camera noise.
         schematic: Give one of the benchmark's agents schematic images, in place of the benchmark's cameras.
         traffic: Traffic modes, separated by commas.
         rules: The preset of rules.
@@ -115,7 +116,7 @@ def run(
         inputs=_listed(inputs),
         cameras=Cameras(names=names, scale=scale, size=size) if names else None,
         jpeg_quality=jpeg_quality,
-        sensor=Rendering(gaussians=gaussians, fixer=fixer, schematic=schematic),
+        sensor=Rendering(gaussians=gaussians, fixer=fixer, schematic=schematic, look_seed=look_seed),
         traffic=_listed(traffic),
         rules=rules,
         seed=seed,
@@ -124,16 +125,13 @@ def run(
         progress=True,
     )
     complete = episodes["status"] == "complete"
-    for row in episodes[~complete].head(FAILURES_SHOWN).itertuples():
-        print(
-            f"odyssey: {row.scene} ({row.traffic}, {row.drive}): {row.status}: {row.reason}", file=sys.stderr
-        )
-    if (more := (~complete).sum() - FAILURES_SHOWN) > 0:
-        print(f"odyssey: and {more} more that are not recorded", file=sys.stderr)
-    print(f"{out}: {episodes['rows'].sum():,} samples from {complete.sum()} of {len(episodes)} episodes")
-    if complete.any():
-        ends = episodes["end"][complete].value_counts()
-        print("They ended by", ", ".join(f"{end} ({count})" for end, count in ends.items()))
+    print(f"{out}: {episodes['rows'].sum():,} rows from {complete.sum()} of {len(episodes)} episodes")
+    for what, column in (
+        ("Ended by", episodes["end"][complete]),
+        ("Not recorded", episodes["status"][~complete]),
+    ):
+        if len(column):
+            print(f"{what}:", ", ".join(f"{name} ({count})" for name, count in column.value_counts().items()))
     return 0 if complete.any() and episodes["status"].isin(["complete", EMPTY, UNSCORABLE]).all() else 1
 
 

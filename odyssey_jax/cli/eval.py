@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from odyssey_jax.report.results import Results
 
 _SHOWN = ("RouteDS", "SDC", "RC", "PLCA", "PLCS", "Eff.", "Comf.")
-FAILURES_SHOWN = 10
+_FAILURES_SHOWN = 10
 
 
 def run(
@@ -148,10 +148,10 @@ def conclude(results: "Results") -> int:
 
     runs = counted(results.runs)
     failures = runs[runs["status"] != "complete"]
-    for row in failures.head(FAILURES_SHOWN).itertuples():
+    for row in failures.head(_FAILURES_SHOWN).itertuples():
         print(f"odyssey: {row.scene} ({row.react}): {row.status}: {row.reason}", file=sys.stderr)
-    if len(failures) > FAILURES_SHOWN:
-        print(f"odyssey: and {len(failures) - FAILURES_SHOWN} more that are not complete", file=sys.stderr)
+    if len(failures) > _FAILURES_SHOWN:
+        print(f"odyssey: and {len(failures) - _FAILURES_SHOWN} more that are not complete", file=sys.stderr)
     flawed = runs[(runs["status"] == "complete") & (runs["reason"] != "")]
     for row in flawed.drop_duplicates("scene").itertuples():
         print(f"odyssey: warning: {row.scene}: {row.reason}", file=sys.stderr)

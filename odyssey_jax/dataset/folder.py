@@ -20,14 +20,14 @@ MANIFEST, DATA = "dataset.json", "data"
 
 
 class EpisodeKey(NamedTuple):
-    """Which episode a shard holds. These are also its first columns."""
+    """Which episode a file holds. These are also its first columns."""
 
     scene: str
     traffic: str
     drive: int
 
     def file(self, folder: Path) -> Path:
-        """Where its shard lies."""
+        """Where its file lies."""
         stem = file_name(self.scene).removesuffix(SUFFIX)
         return folder / DATA / f"{stem}+{self.traffic}+{self.drive}.parquet"
 
@@ -84,30 +84,30 @@ def check_version(path: Path, version: int) -> None:
         )
 
 
-def shards_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     """The files of the episodes that are recorded, by name."""
     return matching(folder / DATA, "*.parquet")
 
 
 @contextlib.contextmanager
 def writing(folder: Path, manifest: Manifest) -> Iterator[Manifest]:
-    """Hold the folder of this run, new or to be resumed. A run that has no shard gives way to any other."""
+    """Hold the folder of this run, new or to be resumed. A run that has no episode gives way to any other."""
     with locked(folder):
         if (folder / MANIFEST).exists():
             earlier = Manifest.read(folder)
-            manifest = _continued(folder, earlier, manifest) if shards_in(folder) else manifest
+            manifest = _continued(folder, earlier, manifest) if files_in(folder) else manifest
         elif (folder / DATA).exists():
             raise InputError(f"{folder} has {DATA} but no {MANIFEST}: choose another folder")
         manifest.write(folder)
         (folder / DATA).mkdir(exist_ok=True)
-        for draft in [*folder.glob(DRAFTS), *(folder / DATA).glob(DRAFTS)]:
+        for draft in (folder / DATA).glob(DRAFTS):
             draft.unlink()
         yield manifest
 
 
 def _continued(folder: Path, earlier: Manifest, now: Manifest) -> Manifest:
-    """Only the scenes that have a shard bind a later run, so one that has failed can be mended."""
-    stems = {file.name.rsplit("+", 2)[0] + SUFFIX for file in shards_in(folder)}
+    """Only the scenes that have a file bind a later run, so one that has failed can be mended."""
+    stems = {file.name.rsplit("+", 2)[0] + SUFFIX for file in files_in(folder)}
     scenes = {name: digest for name, digest in earlier.scenes.items() if file_name(name) in stems}
     files = {name: found for name, found in earlier.sensor_files.items() if name in scenes}
     if differences := dataclasses.replace(earlier, scenes=scenes, sensor_files=files).differences(now):

@@ -26,11 +26,12 @@ from odyssey_jax.rules import DT
 Poses = Float[np.ndarray, "poses 3"]
 
 BURST_S = 1.5, 3.0
+RECOVERY_TICKS = 20  # the least between two bursts, or their offsets would add up
 LEAST_WAY_M = 10.0  # over which a path bends. An ego that drives less gets only a part of the way aside
 LOOK_AHEAD_M, LOOK_AHEAD_S = 4.0, 0.9  # the point that is pursued lies the greater of these ahead
 SPEED_LEAD_S = 1.1  # the controller reaches for the speed that a plan has about this far ahead
 MOST_BRAKING_MPS2, MOST_CURVATURE = 3.5, 0.3  # of a burst's own making, and [1/m]
-MOST_OFFSET_M, MOST_HEADING_RAD, MOST_SPEED = 5.0, 0.5, 2.0
+MOST_SHARE, MOST_OFFSET_M, MOST_HEADING_RAD, MOST_SPEED = 0.5, 5.0, 0.5, 2.0
 
 
 class Ego(NamedTuple):
@@ -59,13 +60,13 @@ class Perturbation:
     """
 
     share: float = 0.3  # of the time
-    offset_m: float = 1.5  # a burst ends up to this far to either side
-    heading_rad: float = 0.15  # and turned by up to this angle
+    offset_m: float = 1.2  # a burst ends up to this far to either side
+    heading_rad: float = 0.1  # and turned by up to this angle
     speed: tuple[float, float] = (0.2, 1.3)  # the least and the greatest factor on the planned speed
 
     def __post_init__(self) -> None:
-        if not 0 <= self.share <= 1:
-            raise InputError(f"the perturbed share of the time is from 0 to 1, not {self.share}")
+        if not 0 <= self.share <= MOST_SHARE:
+            raise InputError(f"the perturbed share of the time is from 0 to {MOST_SHARE}, not {self.share}")
         if not (0 <= self.offset_m <= MOST_OFFSET_M and 0 <= self.heading_rad <= MOST_HEADING_RAD):
             raise InputError(
                 f"a perturbation is from 0 to {MOST_OFFSET_M:g} m and from 0 to {MOST_HEADING_RAD:g} rad, "
@@ -79,13 +80,16 @@ class Perturbation:
 
     def schedule(self, rng: np.random.Generator) -> Iterator[Disturbance | None]:
         """For each tick outside a burst, without end: the burst that begins on it, if one does."""
-        odds = self.share * DT / np.mean(BURST_S)
+        burst_ticks = np.mean(BURST_S) / DT
+        # The chance of a burst on a tick after the recovery, at which a whole cycle has the right length.
+        chance = self.share / (burst_ticks * (1 - self.share) - self.share * (RECOVERY_TICKS - 1))
         while True:
-            if rng.random() * (odds + 1 - self.share) >= odds:
+            if rng.random() >= chance:
                 yield None
                 continue
             offset, heading = rng.uniform(-1, 1, 2) * [self.offset_m, self.heading_rad]
             yield Disturbance(round(rng.uniform(*BURST_S) / DT), offset, heading, rng.uniform(*self.speed))
+            yield from [None] * RECOVERY_TICKS
 
 
 class Burst:

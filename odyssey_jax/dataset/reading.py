@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from odyssey_jax.dataset.columns import CAMERA, to_numpy
-from odyssey_jax.dataset.folder import Manifest, check_version, shards_in
+from odyssey_jax.dataset.folder import Manifest, check_version, files_in
 from odyssey_jax.errors import InputError
 
 Paths = str | os.PathLike | Iterable[str | os.PathLike]
@@ -21,7 +21,7 @@ Paths = str | os.PathLike | Iterable[str | os.PathLike]
 IMAGES = "images"  # all cameras' columns, stacked
 
 
-def shard_files(paths: Paths) -> list[Path]:
+def episode_files(paths: Paths) -> list[Path]:
     """The Parquet file of each episode in some data sets. A file may stand for itself; a copy counts once."""
     found: list[Path] = []
     by_name: dict[str, list[Path]] = {}
@@ -30,7 +30,7 @@ def shard_files(paths: Paths) -> list[Path]:
             raise InputError(f"{path}: no such file or folder")
         if path.is_dir():
             Manifest.read(path)
-        for file in shards_in(path) if path.is_dir() else [path]:
+        for file in files_in(path) if path.is_dir() else [path]:
             namesakes = by_name.setdefault(file.name, [])
             if not any(filecmp.cmp(file, other, shallow=False) for other in namesakes):
                 namesakes.append(file)
@@ -39,12 +39,12 @@ def shard_files(paths: Paths) -> list[Path]:
 
 
 def read(paths: Paths, columns: str | Iterable[str] | None = None) -> dict[str, np.ndarray]:
-    """Some columns of data sets, or of their `shard_files`, with a first axis of samples.
+    """Some columns of data sets, or of their `episode_files`, with a first axis of samples.
 
     Images are decoded to uint8, and "images" stacks all the cameras, as an Observation does. Without
     `columns`, all are read. They must fit in memory; for more, read a few files at a time.
     """
-    if not (files := shard_files(paths)):
+    if not (files := episode_files(paths)):
         raise InputError("there is no recorded episode to read")
     footers = [_footer(file) for file in files]
     stored = footers[0].schema.to_arrow_schema().names
@@ -69,7 +69,7 @@ def read(paths: Paths, columns: str | Iterable[str] | None = None) -> dict[str, 
 
 
 def summary_of(file: Path) -> dict[str, Any]:
-    """How many rows a shard has, and how its episode ended."""
+    """How many rows a file has, and how its episode ended."""
     footer = _footer(file)
     return {"rows": footer.num_rows, "end": json.loads(footer.metadata[b"odyssey"])["end"]}
 
@@ -79,8 +79,8 @@ def _columns(file: Path, stored: Sequence[str], names: Sequence[str]) -> dict[st
     if lacking := [name for name in names if name not in (*stored, *_all_of(stored))]:
         known = ", ".join([*_all_of(stored), *cameras])
         raise InputError(f"{file} has no column {lacking[0]!r}; its columns are {known}")
-    with _reading(file), pq.ParquetFile(file, page_checksum_verification=True) as shard:
-        table = shard.read([one for one in stored if one in names or (one in cameras and IMAGES in names)])
+    with _reading(file), pq.ParquetFile(file, page_checksum_verification=True) as opened:
+        table = opened.read([one for one in stored if one in names or (one in cameras and IMAGES in names)])
         return {
             name: np.stack([to_numpy(table[one]) for one in cameras], axis=1)
             if name == IMAGES
@@ -101,7 +101,7 @@ def _footer(file: Path) -> pq.FileMetaData:
     with _reading(file):
         footer = pq.read_metadata(file)
     if b"odyssey" not in (footer.metadata or {}):
-        raise InputError(f"{file}: this is not a shard of a data set")
+        raise InputError(f"{file}: this is not an episode of a data set")
     check_version(file, json.loads(footer.metadata[b"odyssey"])["format_version"])
     return footer
 
@@ -112,5 +112,5 @@ def _reading(file: Path) -> Iterator[None]:
         yield
     except (pa.ArrowException, OSError) as error:
         raise InputError(
-            f"{file}: cannot be read ({error}). If it is a damaged shard, delete it and record again"
+            f"{file}: cannot be read ({error}). If it is damaged, delete it and record again"
         ) from error

@@ -1,7 +1,8 @@
-"""Record a data set: what is left to do, driving it, and a shard for each episode as it ends."""
+"""Record a data set: what is left to do, driving it, and a file for each episode as it ends."""
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import numbers
 import operator
@@ -28,7 +29,7 @@ from odyssey_jax.dataset.perturbation import Perturbation
 from odyssey_jax.dataset.reading import summary_of
 from odyssey_jax.dataset.run import Run, open_run
 from odyssey_jax.dataset.samples import worth_keeping
-from odyssey_jax.dataset.writing import write_shard
+from odyssey_jax.dataset.writing import write_episode
 from odyssey_jax.engine.failures import Failure, blaming
 from odyssey_jax.engine.pool import EpisodeSpec, Outcome, drive
 from odyssey_jax.engine.sensor import Sensor
@@ -49,6 +50,7 @@ INPUTS = "route", "actors", "bev"
 EMPTY = "empty"  # the status of an episode that has no sample to keep
 MOST_EPISODES = 10**7
 MOST_SECONDS = 3600
+_FAILURES_SHOWN = 10
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -92,7 +94,7 @@ def record(
         driver: The planner that drives, if that is not the teacher. It sees only its own inputs.
         teacher_share: The share of the time for which the teacher drives in the driver's place.
         takeover_m: The teacher also drives wherever the two plans are this far apart after 2 s.
-        perturbation: Bursts that push the ego off the plan that it follows.
+        perturbation: Bursts that lead the ego off the plan that it follows.
         drives: How many times each scene is driven, each with other chances.
         random_starts: Whether each drive begins at another place along the log.
         duration_s: End each drive after this long.
@@ -140,17 +142,19 @@ def record(
         rows = {key: _complete(key, out) for key in keys if key.file(out).exists()}
         left = [key for key in keys if key not in rows]
         advance = stack.enter_context(progress_bar("Recording", len(left), shown=progress))
-        ending = _recorded(run, own, left, out, width or run.width)
+        ending, failures = _recorded(run, own, left, out, width or run.width), itertools.count()
         for key, failure in stack.enter_context(contextlib.closing(ending)):  # type: ignore[type-var]
             rows[key] = _complete(key, out) if failure is None else _failed(key, failure)
             advance()
+            if failure is not None and next(failures) < _FAILURES_SHOWN:
+                _log.warning("%s (%s, drive %d): %s: %s", *key, failure.status, redacted(failure.reason))
     return pd.DataFrame([rows[key] for key in keys])
 
 
 def _recorded(
     run: Run, entries: Mapping[str, Entry], keys: Sequence[EpisodeKey], out: Path, width: int
 ) -> Iterator[tuple[EpisodeKey, Failure | None]]:
-    """Each episode once its shard is written, or with the reason why it has none."""
+    """Each episode once its file is written, or with the reason why it has none."""
     policy, refused = run.policy(), deque[tuple[EpisodeKey, Failure]]()
     loader = Loader(run.rules, policy.inputs)
 
@@ -203,9 +207,13 @@ def _written(
     about = {"format_version": FORMAT_VERSION, "end": "duration" if driven.timed_out else end.name.lower()}
     try:
         scene, key = spec.scene or spec.entry.load(), spec.episode
-        write_shard(key.file(out), scene, samples, run.images, episode=key._asdict(), about=about)
+        write_episode(key.file(out), scene, samples, run.images, episode=key._asdict(), about=about)
     except InputError as error:
         return Failure("input_missing", str(error))
+    except OSError:  # a full disk would fail all the others too
+        raise
+    except Exception as error:
+        return Failure.of("infra_fail", error)
     return None
 
 

@@ -55,7 +55,7 @@ class ImageSource:
         return columns | {"intrinsics": intrinsics, "camera_to_ego": mounts}
 
 
-def write_shard(
+def write_episode(
     path: Path,
     scene: Scene,
     samples: Sequence[Sample],

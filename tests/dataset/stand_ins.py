@@ -62,4 +62,4 @@ def record(scenes, **options):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in dataset.shard_files(folder)}
+    return {file.name: file.read_bytes() for file in dataset.episode_files(folder)}

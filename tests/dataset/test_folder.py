@@ -12,7 +12,7 @@ from PIL import Image
 
 import odyssey_jax as oj
 from odyssey_jax.cli.main import main
-from odyssey_jax.dataset import read, shard_files, writing
+from odyssey_jax.dataset import episode_files, read, writing
 from odyssey_jax.files import locked
 from planners.route import RouteFollower
 from tests.dataset.stand_ins import CAMERAS, Clock, Straight, contents, record
@@ -45,7 +45,7 @@ def test_shards_add_up_and_a_copy_is_read_once(scenes, plain, tmp_path):
         record(scenes, out=tmp_path / str(index), shard=(index, 2))
     assert [len(contents(tmp_path / name)) for name in "12"] == [2, 1]
     assert contents([tmp_path / "1", tmp_path / "2"]) == contents(plain)
-    assert len(shard_files([tmp_path / "1", plain, tmp_path / "2"])) == 3
+    assert len(episode_files([tmp_path / "1", plain, tmp_path / "2"])) == 3
 
 
 def test_a_folder_takes_more_scenes_and_more_drives_from_the_same_objects(scenes, tmp_path):
@@ -123,7 +123,7 @@ def test_pyarrow_and_pillow_alone_read_the_same(plain):
 def test_row_groups_and_jpeg_keep_the_rows(scenes, plain, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "GROUP_BYTES", 7 * 6 * CAMERAS.width * CAMERAS.height)
     record(scenes[0], out=tmp_path, jpeg_quality=95)
-    (file,) = shard_files(tmp_path)
+    (file,) = episode_files(tmp_path)
     ours, wanted = read(file), read(plain / "data" / file.name)
     assert pq.read_metadata(file).num_row_groups > 2
     np.testing.assert_allclose(ours.pop("images").astype(int), wanted.pop("images"), atol=2)
@@ -148,7 +148,7 @@ def test_reading_names_what_is_wrong(scenes, copy, tmp_path):
     ]:
         with pytest.raises(oj.InputError, match=message):
             read(paths, columns)
-    file = shard_files(copy)[1]
+    file = episode_files(copy)[1]
     whole = file.read_bytes()
     for damaged in whole[:-100], whole[:2000] + bytes([whole[2000] ^ 1]) + whole[2001:]:
         file.write_bytes(damaged)
@@ -164,8 +164,8 @@ def test_the_command(scenes, plain, tmp_path, capsys):
     command = ["dataset", str(file), "--out", str(tmp_path / "out"), "--teacher", "route", "--width", "2"]
     assert main([*command, "--cameras", "none"]) == 0
     ours = read(tmp_path / "out")
-    assert f"{len(ours['tick'])} samples from 1 of 1 episodes" in capsys.readouterr().out
-    np.testing.assert_equal(ours, read(shard_files(plain)[0], list(ours)))
+    assert f"{len(ours['tick'])} rows from 1 of 1 episodes" in capsys.readouterr().out
+    np.testing.assert_equal(ours, read(episode_files(plain)[0], list(ours)))
     assert main([*command, "--cameras", "none", "--perturb", "0.3"]) == 2
     assert main([*command, "--perturb-offset-m", "1"]) == 2
     assert "needs --perturb" in capsys.readouterr().err

@@ -82,15 +82,16 @@ def test_a_burst_does_not_move_an_ego_that_is_told_to_stand():
     assert after(Disturbance(30, 1.5, 0.15, 1.3), 0.0) == pytest.approx((0, 0, 0), abs=1e-4)
 
 
-@pytest.mark.parametrize("share", [0, 0.3, 1])
+@pytest.mark.parametrize("share", [0, 0.3, 0.5])
 def test_bursts_take_their_share_of_the_time(share):
     drawn = list(itertools.islice(Perturbation(share=share).schedule(np.random.default_rng(0)), 20_000))
     in_bursts = sum(one.ticks for one in drawn if one)
     assert in_bursts / (in_bursts + drawn.count(None)) == pytest.approx(share, abs=0.02)
+    assert (np.diff([at for at, one in enumerate(drawn) if one]) > 20).all()
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"share": 1.1}, {"share": np.nan}, {"offset_m": -1}, {"heading_rad": 9}, {"speed": (1.2, 0.5)}]
+    "wrong", [{"share": 0.6}, {"share": np.nan}, {"offset_m": -1}, {"heading_rad": 9}, {"speed": (1.2, 0.5)}]
 )
 def test_a_perturbation_out_of_range_is_refused(wrong):
     with pytest.raises(InputError, match="perturb"):

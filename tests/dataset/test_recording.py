@@ -131,6 +131,7 @@ def test_rows_in_contact_are_left_out(scenes, tmp_path):
     assert gone[12] and (np.hypot(*(free["pose"][gone, :2] - pose[:2]).T) < 5).all()
 
 
+@pytest.mark.slow
 def test_random_starts_lie_all_along_the_log(scenes, tmp_path):
     scene = dataclasses.replace(scenes[2], tracks=())
     episodes = record(scene, out=tmp_path, teacher=Straight(6), random_starts=True, drives=5, duration_s=0.5)
@@ -143,7 +144,7 @@ def test_random_starts_lie_all_along_the_log(scenes, tmp_path):
 
 
 def test_an_episode_depends_on_its_seed_and_not_on_the_others(scenes, tmp_path):
-    noisy = {"teacher": Straight(), "perturbation": Perturbation(share=0.6), "duration_s": 5, "cameras": None}
+    noisy = {"teacher": Straight(), "perturbation": Perturbation(share=0.5), "duration_s": 5, "cameras": None}
     record(scenes, out=tmp_path / "all", drives=2, **noisy)
     record(scenes[2], out=tmp_path / "one", **noisy)
     record(scenes[2], out=tmp_path / "other", seed=1, **noisy)
