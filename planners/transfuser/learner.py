@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Entry
-from odyssey_jax.dataset import Perturbation, read, record, shard_files
+from odyssey_jax.dataset import Perturbation, episode_files, read, record
 from odyssey_jax.engine.sensor_choice import Rendering
 from odyssey_jax.errors import InputError
 from odyssey_jax.loops import take
@@ -54,7 +54,7 @@ class CameraLearner(Learner):
         super().__init__(settings, scenes, start)
         self._type: type[TransFuser] = settings.planner_type
         self._config = SMALL if start is None else start.config
-        self._files = shard_files(settings.datasets)
+        self._files = episode_files(settings.datasets)
         self._recordings: list[Rows] = []
         if settings.datasets:
             first = take(read(self._files[:1], self._type.columns()), slice(1))
