@@ -55,7 +55,7 @@ class Context(NamedTuple):
     bev: Float[Array, "rows columns channels"]
     grid: Grid
     route: RouteTokens | None
-    speed: Float[Array, ""]
+    velocity: Float[Array, "2"]
 
 
 class DiffusionHead(nnx.Module):
@@ -153,7 +153,7 @@ class _Layer(nnx.Module):
             self.plan(queries),
         )
         if self.lifted:
-            return Modes(jax.vmap(motion.poses_of, (0, None))(outputs, context.speed), logits, outputs)
+            return Modes(jax.vmap(motion.poses_of, (0, None))(outputs, context.velocity), logits, outputs)
         return Modes(published_poses(outputs).at[..., :2].add(paths), logits, outputs)
 
 

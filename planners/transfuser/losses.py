@@ -50,7 +50,7 @@ def losses(network: Network, batch: Mapping[str, Any], key: PRNGKeyArray) -> Par
         )
         boxes, present = box_labels(sample["actors"], sample["actors_kind"], len(prediction.boxes))
         return {
-            **plan_losses(network, prediction, sample["plan"], sample["velocity"][0]),
+            **plan_losses(network, prediction, sample["plan"], sample["velocity"]),
             **box_losses(prediction, boxes, present),
             "bev_semantic": semantic_loss(prediction.semantics, jnp.where(side < 0, labels[:, ::-1], labels)),
         }, present.sum()
@@ -82,7 +82,7 @@ def mirrored(sample: dict[str, Array], side: Float[Array, ""]) -> dict[str, Arra
 
 
 def plan_losses(
-    network: Network, prediction: Prediction, plan: Float[Array, "8 3"], speed: Float[Array, ""]
+    network: Network, prediction: Prediction, plan: Float[Array, "8 3"], velocity: Float[Array, "2"]
 ) -> Parts:
     """Summed over the head's layers. DiffusionDrive's mode of the nearest anchor has to win, and to fit."""
     nearest = np.ones(1, np.float32)
@@ -92,7 +92,7 @@ def plan_losses(
     layers = []
     for modes in prediction.modes:
         if network.lifted:
-            errors = motion.errors(jnp.sum(nearest[:, None] * modes.outputs, axis=0), speed, plan)
+            errors = motion.errors(jnp.sum(nearest[:, None] * modes.outputs, axis=0), velocity, plan)
             parts = dict(zip(("speed", "heading"), errors, strict=True))
         else:
             parts = {"trajectory": jnp.sum(nearest * jnp.abs(modes.poses - plan[None]).mean((1, 2)))}

@@ -3,19 +3,26 @@
 The controller reads only a plan's speed and headings. Poses that are each a little wrong give it noise for
 both, and most of all at low speed. These plans can always be driven, and 24 zeros mean to go straight on at
 the present speed. A curvature belongs to a place, so a wrong speed does not move a bend.
+
+The controller steers slowly, so the first headings lead the path, as in the expert's plans. That lead is
+fixed code. A network that saw the yaw rate for it would learn to carry on turning as it does.
 """
 
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from jaxtyping import Array, Float
 
 from odyssey_jax.geometry.frames import unwrap
-from planners.tracking import PLAN_TIMES
+from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M
+from planners.expert.paths import lag_compensated
+from planners.tracking import MAX_CURVATURE, MAX_LEAD_RAD, PLAN_TIMES, STEERED_M
 from planners.transfuser.config import POSES
 
 Outputs = Float[Array, "24"]  # 8 mean accelerations from now [m/s^2], and 16 curvatures
 Steps = Float[Array, "8"]
+Velocity = Float[Array, "2"]  # as in an Observation
 
 STEP_S = float(PLAN_TIMES[0])
 CURVATURE_UNIT = 0.03  # 1/m
@@ -26,32 +33,50 @@ _EDGES_M = np.polyval([0.14, 1.2, 0], np.arange(2 * POSES + 1)).astype(np.float3
 _EMPHASIS = np.array([0.14, 0.24, 0.22, 0.14, 0.09, 0.07, 0.05, 0.05], np.float32)
 
 
-def poses_of(outputs: Outputs, speed: Float[Array, ""]) -> Float[Array, "8 3"]:
-    """The plan for an ego at this speed."""
-    speeds = _speeds(outputs, speed)
+def poses_of(outputs: Outputs, velocity: Velocity) -> Float[Array, "8 3"]:
+    """The plan for an ego at this velocity."""
+    speeds = _speeds(outputs, velocity[0])
     travel = jnp.where(speeds < STANDING_MPS, 0.0, speeds) * STEP_S
-    headings = _headings(outputs, jnp.cumsum(travel))
-    course = _midway(headings)
-    return jnp.stack(
-        [jnp.cumsum(travel * jnp.cos(course)), jnp.cumsum(travel * jnp.sin(course)), headings], 1
-    )
+    arcs = jnp.cumsum(travel)
+    headings = _headings(outputs, arcs)
+    x, y = (jnp.cumsum(travel * along(_midway(headings))) for along in (jnp.cos, jnp.sin))
+    return jnp.stack([x, y, headings + _lead(outputs, velocity, arcs)], axis=1)
 
 
-def errors(outputs: Outputs, speed: Float[Array, ""], plan: Float[Array, "8 3"]) -> tuple[Array, Array]:
+def errors(outputs: Outputs, velocity: Velocity, plan: Float[Array, "8 3"]) -> tuple[Array, Array]:
     """How far the speeds [m/s^2] and the headings [rad/s] are from a teacher's plan.
 
     Small errors of speed count by their square. Their size would teach the median, which at a standstill is
-    to stay. Where the teacher stands, harder braking is no error. Headings are compared at its places.
+    to stay. Where the teacher stands, harder braking is no error. Headings are compared at its places,
+    both with its own and with the direction of its steps.
     """
     headings, steps = unwrap(plan[:, 2], start=0.0), jnp.diff(plan[:, :2], axis=0, prepend=0.0)
     course = _midway(headings)
     travel = jnp.maximum(steps[:, 0] * jnp.cos(course) + steps[:, 1] * jnp.sin(course), 0.0)
-    excess = _speeds(outputs, speed) - travel / STEP_S
+    excess = _speeds(outputs, velocity[0]) - travel / STEP_S
     excess = jnp.where(travel < STEP_S * STANDING_MPS / 4, jnp.maximum(excess, 0.0), excess)
-    astray = jnp.abs(_headings(outputs, jnp.cumsum(travel)) - headings)
-    return jnp.sum(_EMPHASIS * optax.huber_loss(excess / PLAN_TIMES)), jnp.sum(
-        _EMPHASIS * astray / PLAN_TIMES
+    arcs = jnp.cumsum(travel)
+    own = _headings(outputs, arcs)
+    aside = steps[:, 1] * jnp.cos(_midway(own)) - steps[:, 0] * jnp.sin(_midway(own))
+    astray = jnp.abs(own + _lead(outputs, velocity, arcs) - headings) + jnp.abs(aside) / jnp.maximum(
+        travel, 1.0
     )
+    speed_error = jnp.sum(_EMPHASIS * optax.huber_loss(excess / PLAN_TIMES))
+    return speed_error, jnp.sum(_EMPHASIS * astray / PLAN_TIMES) / 2
+
+
+def _lead(outputs: Outputs, velocity: Velocity, arcs: Steps) -> Steps:
+    """What `tracking.trajectory` adds to the headings, for the curvature of the first stretch."""
+    wanted = lag_compensated(
+        CURVATURE_UNIT * outputs[POSES], -velocity[1] / REAR_AXLE_TO_CENTER_M, velocity[0]
+    )
+    steered = jnp.maximum(arcs[1], STEERED_M)
+    near = jnp.minimum(arcs, steered)
+    lead = jnp.clip(wanted, -MAX_CURVATURE, MAX_CURVATURE) * near - _headings(outputs, near)
+    lead += lax.stop_gradient(
+        jnp.clip(lead, -MAX_LEAD_RAD, MAX_LEAD_RAD) - lead
+    )  # it learns beyond the limit
+    return lead * jnp.clip(1.5 - arcs / steered / 2, 0, 1)
 
 
 def _speeds(outputs: Outputs, speed: Float[Array, ""]) -> Steps:

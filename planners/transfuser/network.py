@@ -93,19 +93,19 @@ class Network(nnx.Module):
             queries = jnp.vstack([queries[:1] + self.overview(cells, status, inputs)[None], queries[1:]])
         for layer in self.decoder:
             queries = layer(queries, memory, route)
-        ego, agents, speed = queries[:1], queries[1:], inputs.velocity[0]
+        ego, agents, velocity = queries[:1], queries[1:], inputs.velocity
 
         if self.denoiser is not None:
             bev = fine
             if self.bev is not None:
                 tokens = enlarged(memory[:-1].reshape(*coarse.shape[:2], -1), *fine.shape[:2])
                 bev = self.bev(jnp.concatenate([tokens, fine], axis=-1))
-            context = Context(ego, agents, bev, self.backbone.fine_grid, route, speed)
+            context = Context(ego, agents, bev, self.backbone.fine_grid, route, velocity)
             modes = self.denoiser(context, head_key, training)
         else:
             assert self.plan is not None
             outputs = self.plan(ego)
-            poses = motion.poses_of(outputs[0], speed)[None] if self.lifted else published_poses(outputs)
+            poses = motion.poses_of(outputs[0], velocity)[None] if self.lifted else published_poses(outputs)
             modes = [Modes(poses, jnp.zeros(1), outputs)]
 
         boxes = self.box(agents)

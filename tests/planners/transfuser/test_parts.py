@@ -70,23 +70,31 @@ def test_a_mirrored_sample_shows_the_mirrored_world():
     np.testing.assert_allclose(4 * abs(cells[near, 0]), distance[near], atol=0.05)
 
 
+@jax.jit
+def plan_and_errors(outputs, speed, curvature, plan):
+    velocity = jax.numpy.stack([speed, -1.461 * speed * curvature])
+    return motion.poses_of(outputs, velocity), motion.errors(outputs, velocity, plan)
+
+
 def test_outputs_that_drive_the_teachers_plan_have_no_error():
-    both = jax.jit(
-        lambda outputs, speed, plan: (motion.poses_of(outputs, speed), motion.errors(outputs, speed, plan))
-    )
     outputs, plan = np.repeat([0, 0.05 / motion.CURVATURE_UNIT], [8, 16]), cases.arc(6, 0.05)
-    poses, errors = both(outputs, 6.0, plan)
+    poses, errors = plan_and_errors(outputs, 6.0, 0.05, plan)
     np.testing.assert_allclose(poses, plan, atol=0.03)
     np.testing.assert_allclose(errors, 0, atol=1e-3)
 
     outputs[:8] = 1  # m/s^2, which moves no bend
-    poses, (speed, heading) = both(outputs, 6.0, plan)
-    np.testing.assert_allclose(poses[:, 2] / 0.05, 6 * cases.TIMES + cases.TIMES**2 / 2, rtol=1e-5)
+    poses, (speed, heading) = plan_and_errors(outputs, 6.0, 0.05, plan)
+    np.testing.assert_allclose(poses[:, 2] / 0.05, 6 * cases.TIMES + cases.TIMES**2 / 2, rtol=1e-4)
     assert speed > 0.2 and heading < 1e-3
 
     outputs[:8] = -1
-    poses, errors = both(outputs, 0.3, 0 * plan)
+    poses, errors = plan_and_errors(outputs, 0.3, 0.0, 0 * plan)
     assert not np.any(poses) and sum(errors) < 1e-3
+
+
+def test_an_ego_that_turns_off_a_straight_path_is_steered_back_and_the_path_stays():
+    poses, _ = plan_and_errors(np.zeros(24), 6.0, 0.005, cases.arc(6, 0.05))
+    assert (poses[:2, 2] < -0.01).all() and not np.any(poses[:, 1]) and poses[-1, 2] == 0
 
 
 def test_boxes_are_matched_at_the_least_cost():
