@@ -10,6 +10,8 @@ from odyssey_jax.entry_points import lazy_names
 if TYPE_CHECKING:
     from odyssey_jax.analysis.smooth import SmoothScore, smooth_score
     from odyssey_jax.api import evaluate, falsify, load_results, load_scenes, sensitivities, sweep
+    from odyssey_jax.editing.actors import add_actor, add_track, move_actor, remove_actors, set_parameters
+    from odyssey_jax.editing.hazards import add_hazard
     from odyssey_jax.engine.host_planner import Batch, HostPlanner
     from odyssey_jax.engine.sensor import Frame, Images, Sensor
     from odyssey_jax.episode.midway import reset_at
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from odyssey_jax.episode.rollout import rollout
     from odyssey_jax.episode.tick import reset, step
     from odyssey_jax.errors import InputError
+    from odyssey_jax.generate.hazards import add_hazards
     from odyssey_jax.inputs.cameras import Cameras
     from odyssey_jax.inputs.observation import Observation, observe
     from odyssey_jax.navsim.score_plans import score_plans
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from odyssey_jax.report.results import Episode, Results
     from odyssey_jax.rules import Rules
     from odyssey_jax.scene.file import save_scene
-    from odyssey_jax.scene.types import Scene
+    from odyssey_jax.scene.types import ActorKind, Control, Scene, Track
     from odyssey_jax.scoring.score import Score, penalties, score
     from odyssey_jax.sources.gps import match_trace
     from odyssey_jax.training.rewards import Transition, reward, step_and_reset
@@ -37,11 +40,14 @@ if TYPE_CHECKING:
 _EXPORTS = {
     ".analysis.smooth": ("SmoothScore", "smooth_score"),
     ".api": ("evaluate", "falsify", "load_results", "load_scenes", "sensitivities", "sweep"),
+    ".editing.actors": ("add_actor", "add_track", "move_actor", "remove_actors", "set_parameters"),
+    ".editing.hazards": ("add_hazard",),
     ".episode.midway": ("reset_at",),
     ".episode.notes": ("Boxes", "Lines", "Points"),
     ".episode.prepare": ("prepare",),
     ".episode.rollout": ("rollout",),
     ".episode.tick": ("reset", "step"),
+    ".generate.hazards": ("add_hazards",),
     ".errors": ("InputError",),
     ".scoring.score": ("Score", "penalties", "score"),
     ".navsim.score_plans": ("score_plans",),
@@ -51,7 +57,7 @@ _EXPORTS = {
     ".engine.host_planner": ("Batch", "HostPlanner"),
     ".engine.sensor": ("Frame", "Images", "Sensor"),
     ".scene.file": ("save_scene",),
-    ".scene.types": ("Scene",),
+    ".scene.types": ("ActorKind", "Control", "Scene", "Track"),
     ".inputs.observation": ("Observation", "observe"),
     ".episode.planner": ("Planner",),
     ".training.rewards": ("Transition", "reward", "step_and_reset"),

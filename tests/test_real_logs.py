@@ -39,11 +39,13 @@ def test_following_a_log_keeps_to_its_route_and_hits_nobody(runs):
     assert moving.RouteDS.mean() >= 95
 
 
-def test_only_the_standing_log_and_guessed_sizes_have_a_warning(scenes):
+def test_only_the_standing_log_and_the_forecasting_scenario_have_warnings(scenes):
+    """That has no sizes, and two of its tracks move while their velocity is zero."""
     for name, scene in scenes.items():
         guessed = scene.provenance.get("dataset") == "motion-forecasting"
-        expected = [True] if guessed else [False] * (name == STANDING)
-        assert ["have no size" in warning for warning in scene.provenance["warnings"]] == expected, name
+        expected = ["have no size", "contradicts"] if guessed else ["stands still"] * (name == STANDING)
+        warnings = scene.provenance["warnings"]
+        assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected)), name
 
 
 def test_the_standing_log_is_left_out_with_a_reason(runs):

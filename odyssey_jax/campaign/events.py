@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 from odyssey_jax.geometry.polyline import Points, direction
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, Rules
 from odyssey_jax.scene.log_infractions import LogInfraction
+from odyssey_jax.scoring.hazards import hazard_events
 from odyssey_jax.scoring.rule import Event, Finding
 from odyssey_jax.scoring.score import RULES, Score
 from odyssey_jax.world.legend import Legend
@@ -45,7 +46,8 @@ def events(legend: Legend, trace: Trace, score: Score, rules: Rules) -> list[dic
     The place is the ego's centre in the scene frame. The margin is how far the rule was missed by.
     """
     found = [event for rule in RULES if rule.events for event in rule.events(legend, trace, score, rules)]
-    found = sorted([*_log_ends(legend, trace), *found], key=lambda event: (event.tick, event.overall))
+    found = [*_log_ends(legend, trace), *hazard_events(legend, trace), *found]
+    found.sort(key=lambda event: (event.tick, event.overall))
     poses = np.asarray(trace.frames.ego)[: trace.steps + 1, :3].astype(float)
     centres = legend.origin + poses[:, :2] + REAR_AXLE_TO_CENTER_M * direction(poses[:, 2])
     charges = [LogInfraction(*fields) for fields in legend.log_charges]

@@ -64,7 +64,9 @@ class Loader:
             return built_tables(entry.load(), self._rules, key, reactive=reactive, inputs=self._inputs)
 
         key, size, legend, scene = found
-        return Prepared(SceneTables(key, size, load), legend, scene if with_scene else None)
+        return Prepared(
+            SceneTables(key, size, load, bool(legend.scripts)), legend, scene if with_scene else None
+        )
 
     def _found(
         self, entry: Entry, reactive: bool, with_scene: bool
@@ -103,7 +105,8 @@ def scorable(
 ) -> list[tuple[Entry, SceneTables]]:
     """The scenes that a sheet would count, for work that has no sheet. The others are named in a warning.
 
-    All are prepared now, so that a bad file is an InputError before any time goes into driving.
+    All are prepared now, so that a bad file is an InputError before any time goes into driving. Their
+    tables have one form, so that they can share a batch.
     """
     loader, kept, flaws = Loader(rules, inputs), [], []
     for entry in entries:
@@ -117,6 +120,8 @@ def scorable(
         raise InputError(f"no planner can score any of these scenes: {first_few(flaws, separator='; ')}")
     for flaw in flaws:
         _log.warning("Left out, since no planner can score it: %s", flaw)
+    if any(tables.scripted for _, tables in kept):
+        return [(entry, tables.with_room_for_scripts()) for entry, tables in kept]
     return kept
 
 

@@ -17,6 +17,7 @@ def run(
     seed: int = 0,
     osm: Path | None = None,
     side: Literal["left", "right"] | None = None,
+    hazards: tyro.conf.FlagCreatePairsOff[bool] = False,
     overwrite: tyro.conf.FlagCreatePairsOff[bool] = False,
 ) -> int:
     """Make 100 s scenes with SUMO, in made-up towns or on a real map.
@@ -28,6 +29,7 @@ def run(
         osm: An OpenStreetMap extract (.osm, .osm.gz, .pbf or Overpass .json) to drive in.
         side: The side of the road that traffic keeps to. By default an extract's divided roads and
             roundabouts decide, and a quarter of the towns keep left.
+        hazards: Put up to three hazards into each scene, such as a cut-in, and tag it with them.
         overwrite: Replace different scenes of the same names.
     """
     if not 1 <= count <= MAX_COUNT:
@@ -43,5 +45,5 @@ def run(
     place = City(osm, left_hand=left_hand) if osm else Towns(left_hand=left_hand)
     if isinstance(place, City) and side is None:
         print(f"Traffic keeps {'left' if place.left_hand else 'right'}. If that is wrong, pass --side.")
-    write_scenes(place, out, count=count, seed=seed, overwrite=overwrite)
+    write_scenes(place, out, count=count, seed=seed, hazards=hazards, overwrite=overwrite)
     return 0

@@ -29,6 +29,11 @@ class SceneTables(NamedTuple):
     key: str  # equal only for equal tables
     size: str  # the smallest class that holds them
     load: Callable[[], World]  # gives them on the host, not padded
+    scripted: bool = False  # whether they have `World.scripts`. Only those that agree in this share a bank
+
+    def with_room_for_scripts(self) -> "SceneTables":
+        """The same scene, for a bank of scenes with scripted actors."""
+        return self._replace(load=lambda: self.load().with_room_for_scripts(), scripted=True)
 
 
 class Scenes(struct.PyTreeNode):

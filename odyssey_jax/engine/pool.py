@@ -40,6 +40,7 @@ class EpisodeSpec(Episode):
     react: str  # the name of its traffic
     rules: Rules  # those of one run may differ in their leaves
     start: float | None = None  # as in `Simulator.place`
+    parameters: np.ndarray | None = None  # of the scene's scripts, as `Simulator.place` takes them
 
 
 class Driven(NamedTuple):
@@ -92,7 +93,7 @@ class Pool(Generic[Spec]):
         ):
             spec, row = self._waiting.popleft(), self._specs.index(None)
             try:
-                self._world.place(row, spec.tables, spec.rules, start=spec.start)
+                self._world.place(row, spec.tables, spec.rules, start=spec.start, parameters=spec.parameters)
             except InputError as error:
                 yield spec, self._size, Failure("input_missing", str(error))
             else:
@@ -159,17 +160,20 @@ def default_width(planner: Planner | HostPlanner) -> int:
 def drive(
     policy: Policy, specs: Iterable[Spec], traffic: Mapping[str, Traffic], width: int
 ) -> Iterator[tuple[Spec, Outcome]]:
-    """Each spec's outcome as it ends, from a pool for each size class and kind of traffic."""
+    """Each spec's outcome as it ends, from a pool for each size class and kind of traffic.
+
+    Scenes with scripted actors have pools of their own, so that the others do not pay for them.
+    """
 
     def run(sized: Iterable[tuple[Spec, str]]) -> Iterator[tuple[Spec, str, Outcome | None]]:
-        pools: dict[tuple[str, str], Pool[Spec]] = {}
+        pools: dict[tuple[str, str, bool], Pool[Spec]] = {}
         with contextlib.ExitStack() as stack:
             for spec, size in sized:
-                if (spec.react, size) not in pools:
+                if (key := (spec.react, size, spec.tables.scripted)) not in pools:
                     rows = -(-width // _NARROWER.get(size, 1))
                     pool = Pool[Spec](policy, size, spec.rules, traffic[spec.react], rows)
-                    pools[spec.react, size] = stack.enter_context(contextlib.closing(pool))
-                yield from pools[spec.react, size].add(spec)
+                    pools[key] = stack.enter_context(contextlib.closing(pool))
+                yield from pools[key].add(spec)
             for pool in pools.values():
                 yield from pool.drain()
 

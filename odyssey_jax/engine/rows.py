@@ -79,6 +79,7 @@ class NewEpisodes(NamedTuple):
     scene: Int[np.ndarray, " rows"]
     rules: Float[np.ndarray, "rows leaves"]
     start: Float[np.ndarray, " rows"] | None = None  # the share of the log that lies before each
+    parameters: Float[np.ndarray, "rows 14 scripts"] | None = None  # of scripts; NaN leaves the scene's own
 
 
 def _row(setup: Setup, world: World, carried: Carried, plan: Float[Array, "poses 3"]) -> Rows:
@@ -96,6 +97,9 @@ def _row(setup: Setup, world: World, carried: Carried, plan: Float[Array, "poses
 
 def _first_row(setup: Setup, scenes: Scenes, traffic: Traffic, new: Any) -> Rows:
     world, rules = scenes.world(new.scene), jax.tree.unflatten(setup.rules, new.rules)
+    if new.parameters is not None:
+        parameters = jnp.where(jnp.isnan(new.parameters), world.scripts.parameters, new.parameters)
+        world = world.replace(scripts=world.scripts.replace(parameters=parameters))
     if new.start is None:
         state = first_state(world, rules, traffic, setup.inputs)
     else:

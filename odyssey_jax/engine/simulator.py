@@ -1,6 +1,7 @@
 """The world's side of a pool: rows of episodes that start, step and are scored. It holds no planner code."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 import jax
@@ -19,9 +20,12 @@ from odyssey_jax.episode.compiling import compiling
 from odyssey_jax.inputs.observation import tables_for
 from odyssey_jax.loops import take
 from odyssey_jax.rules import Rules
+from odyssey_jax.scene.script import PARAMETERS
 from odyssey_jax.scoring.score import Score
 from odyssey_jax.traffic.replay import Replay
 from odyssey_jax.world.interfaces import Traffic
+from odyssey_jax.world.scripts import ScriptState
+from odyssey_jax.world.sizes import capacity
 from odyssey_jax.world.state import Trace
 
 _ROWS = (2,)  # their place among the arguments of a program, which changes them in place
@@ -52,6 +56,7 @@ class Simulator:
         self._scene = np.zeros(width, np.int32)
         self._rules = np.tile(_leaves(rules), (width, 1))
         self._starts: Float[np.ndarray, " rows"] | None = None
+        self._parameters: np.ndarray | None = None  # only for scenes with scripted actors
         self._placed, self._fresh = np.zeros(width, bool), np.zeros(width, bool)
 
     @property
@@ -65,10 +70,24 @@ class Simulator:
         assert self._rows is not None
         return np.array(self._rows.status)[:, 0]
 
-    def place(self, row: int, scene: SceneTables, rules: Rules, *, start: float | None = None) -> None:
+    def scripts(self) -> ScriptState | None:
+        """Of every row, on the host. It needs no scoring."""
+        assert self._rows is not None
+        return jax.device_get(self._rows.carried).unpacked().state.scripts
+
+    def place(
+        self,
+        row: int,
+        scene: SceneTables,
+        rules: Rules,
+        *,
+        start: float | None = None,
+        parameters: Float[np.ndarray, "14 _"] | None = None,
+    ) -> None:
         """Put a new episode in a row. It begins with the next `start`.
 
         With a `start` from 0 to 1, it begins that far into the log, and its score means nothing.
+        `parameters` replace those of the scene's scripts, where they are not NaN.
         """
         if start is not None and self._starts is None:
             self._starts = np.zeros(self.width, np.float32)
@@ -76,7 +95,15 @@ class Simulator:
             self._starts[row] = start or 0
         load, self._placed[row] = scene.load, False
         scene = scene._replace(load=lambda: tables_for(load(), self._setup.inputs))
-        self._bank = self._bank or Bank(scene.load(), self.size, self.width)
+        if self._bank is None:
+            self._bank = Bank(like := scene.load(), self.size, self.width)
+            if like.scripts is not None:
+                shape = self.width, len(PARAMETERS), capacity(self.size, "scripts")
+                self._parameters = np.full(shape, np.nan, np.float32)
+        if self._parameters is not None:
+            self._parameters[row] = np.nan
+            if parameters is not None:
+                self._parameters[row, :, : parameters.shape[1]] = parameters
         jax.block_until_ready(self._rows)
         self._scene[row] = self._bank.place(scene, set(self._scene[self._placed].tolist()))
         self._rules[row], self._placed[row], self._fresh[row] = _leaves(rules), True, True
@@ -87,8 +114,8 @@ class Simulator:
         if fresh.any():
             # A row that has never had an episode gets one that has ended, so that its view makes sense.
             scene = np.where(self._placed, self._scene, self._scene[fresh][0])
-            starts = None if self._starts is None else self._starts.copy()
-            new = NewEpisodes(fresh | (self._rows is None), ~fresh, scene, self._rules.copy(), starts)
+            rules, starts, parameters = map(copy, (self._rules, self._starts, self._parameters))
+            new = NewEpisodes(fresh | (self._rows is None), ~fresh, scene, rules, starts, parameters)
             rows = self._rows or self._blank(new)
             self._rows = self._call(
                 programs.start, self._setup, rows, new, variant=starts is None, donate=_ROWS, quickly=True

@@ -13,6 +13,7 @@ from odyssey_jax.scene.types import Scene
 from odyssey_jax.scoring.score import RULES
 from odyssey_jax.traffic.reactive import tables
 from odyssey_jax.traffic.replay import TrackClasses, build_replay, classify, most_alive
+from odyssey_jax.traffic.scripted import script_table
 from odyssey_jax.traffic.sections import SectionSplit, section_table, signal_table, split_log
 from odyssey_jax.world import log_table, route_table
 from odyssey_jax.world.start import start_table
@@ -73,6 +74,7 @@ def build_world(scene: Scene, rules: Rules, analysis: SceneAnalysis) -> World:
         parts=ByType.of(parts),
         shapes=context.shapes.build(),
         slots_wanted=most_alive(scene),
+        scripts=script_table(scene),  # type: ignore[arg-type]
     )
 
 

@@ -47,6 +47,8 @@ def prepare(
     tables = [tables_of(scene, rules, inputs=inputs) for scene in listed]
     if not tables:
         raise InputError("prepare needs at least one scene")
+    if any(table.scripts is not None for table in tables):
+        tables = [table.with_room_for_scripts() for table in tables]
     size = max([size or SIZE_CLASSES[0], *(table.size for table in tables)], key=SIZE_CLASSES.index)
     worlds = [padded(table, size) for table in tables]
     return jax.device_put(

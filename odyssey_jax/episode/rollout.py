@@ -120,4 +120,6 @@ def trace_of(
     plans: Float[Array, "ticks poses 3"] | Float[Array, "ticks 8 2"] | None = None,
 ) -> Trace:
     """The Trace of an episode that ended in `state`."""
-    return Trace(frames, plans, state.tick, state.end, state.opened, state.progress, state.tally)
+    return Trace(
+        frames, plans, state.tick, state.end, state.opened, state.progress, state.tally, scripts=state.scripts
+    )

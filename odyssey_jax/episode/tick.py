@@ -14,11 +14,12 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.inputs import observation, route
 from odyssey_jax.loops import select
 from odyssey_jax.rules import DT, WARMUP_TICKS, Rules
+from odyssey_jax.scoring.hazards import encountered
 from odyssey_jax.scoring.score import first_tally, next_tally, overflows
-from odyssey_jax.traffic import sections
+from odyssey_jax.traffic import scripted, sections
 from odyssey_jax.traffic.reactive.traffic import Reactive
 from odyssey_jax.traffic.replay import Replay
-from odyssey_jax.world.bodies import Ego
+from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment, Plan, Traffic
 from odyssey_jax.world.start import Start
 from odyssey_jax.world.state import NEVER, Arrival, End, Guidance, HeldPlan, State
@@ -64,7 +65,10 @@ def initial_state(
     """An episode that has no past but the openings of its sections. `midway.py` begins one after tick 0."""
     if getattr(model, "opens_at_reset", False):
         opened = sections.open_sections(world.sections, opened, ego, tick)
-    memory, actors = model.init(world, rules, _moment(world, tick, opened, ego, ego))
+    now = _moment(world, tick, opened, ego, ego)
+    scripts, now = scripted.advance_scripts(world, scripted.first_scripts(world, tick), now)
+    memory, actors = model.init(world, rules, now)
+    actors = _all_actors(world, model, actors, now)
     return State(
         tick=tick,
         end=jnp.int32(End.RUNNING),
@@ -80,6 +84,7 @@ def initial_state(
         inputs=inputs,
         input_memory=observation.remembered(inputs, None, actors),
         held=control.no_plan(rules),
+        scripts=scripts,
     )
 
 
@@ -135,6 +140,7 @@ def next_state(
         end=end,
         arrival=arrival,
         held=held,
+        scripts=encountered(moved.scripts, now),
         tally=next_tally(state.tally, world, now, moved.actors, rules),
     )
     too_large = after.actors.overflow | overflows(world, after.tally)
@@ -145,9 +151,14 @@ def advance_traffic(world: World, state: State, ego: Ego, rules: Rules) -> tuple
     """The clocks and the other actors one tick later, when the ego has moved to `ego`. Nothing is scored."""
     tick = state.tick + 1
     opened = sections.open_sections(world.sections, state.opened, state.ego, tick)
-    now = _moment(world, tick, opened, ego, state.ego)
+    scripts, now = scripted.advance_scripts(
+        world, state.scripts, _moment(world, tick, opened, ego, state.ego)
+    )
     memory, actors = state.traffic.step(state.traffic_memory, world, rules, now)
-    moved = state.replace(tick=tick, ego=ego, opened=opened, traffic_memory=memory, actors=actors)
+    actors = _all_actors(world, state.traffic, actors, now)
+    moved = state.replace(
+        tick=tick, ego=ego, opened=opened, traffic_memory=memory, actors=actors, scripts=scripts
+    )
     return moved.replace(input_memory=observation.remembered(state.inputs, state.input_memory, actors)), now
 
 
@@ -212,6 +223,12 @@ def _driven(
     if state.held is None:
         return control.follow(log, state.tick, state.ego, plan, plan_dt, rules), None
     return control.follow_held(log, state.tick, state.ego, state.held, plan, plan_dt, rules)
+
+
+def _all_actors(world: World, model: Traffic, actors: Actors, now: Moment) -> Actors:
+    if now.scripted is not None and type(model) not in TRAFFIC.values():
+        actors = scripted.numbered_apart(actors, world)
+    return scripted.with_scripted(actors, now)
 
 
 def _moment(

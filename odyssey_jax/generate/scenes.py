@@ -1,6 +1,6 @@
 """An endless, seeded stream of 100 s scenes: one SUMO run after another, and a few drives from each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
@@ -11,6 +11,7 @@ import numpy as np
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.generate.cities import City
+from odyssey_jax.generate.hazards import add_hazards
 from odyssey_jax.generate.selection import SceneSelector, logged_fault
 from odyssey_jax.generate.sumo import check_installation
 from odyssey_jax.generate.towns import Towns
@@ -100,10 +101,27 @@ def _candidates(place: Towns | City, seed: int, run: int) -> tuple[list[Scene], 
     return scenes, errors
 
 
-def write_scenes(place: Towns | City, out: Path, *, count: int, seed: int, overwrite: bool = False) -> None:
+def with_hazards(scenes: Iterable[Scene]) -> Iterator[Scene]:
+    """Those scenes that have a place for hazards, with them, and under names of their own."""
+    misses = 0
+    for scene in scenes:
+        try:
+            scene, misses = add_hazards(scene), 0
+        except InputError as error:
+            print(f"Left out: {error}", flush=True)
+            if (misses := misses + 1) == MAX_EMPTY_RUNS:
+                raise InputError(f"{misses} scenes in a row had no place for a hazard") from None
+        else:
+            yield replace(scene, name=f"{scene.name}-hazards")
+
+
+def write_scenes(
+    place: Towns | City, out: Path, *, count: int, seed: int, hazards: bool = False, overwrite: bool = False
+) -> None:
     """Save the first scenes that the recorded driver drives cleanly, and print each one's path and tags."""
     out.mkdir(parents=True, exist_ok=True)
     selector = SceneSelector(logged_fault)
-    for scene in islice(generate_scenes(place, selector, seed=seed), count):
+    scenes = generate_scenes(place, selector, seed=seed)
+    for scene in islice(with_hazards(scenes) if hazards else scenes, count):
         print(f"{add_scene(scene, out, overwrite=overwrite)}  {' '.join(scene.tags)}", flush=True)
     print(selector.summary())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from odyssey_jax.errors import InputError
+from odyssey_jax.errors import InputError, first_few
 from odyssey_jax.geometry.polyline import direction, wrap
 from odyssey_jax.navsim.lane_index import LaneIndex, Pose, into_frame
 from odyssey_jax.navsim.pdm.route import repaired, starting_lane
@@ -109,6 +109,11 @@ def recorded(scene: Scene) -> Mapping[str, Any]:
 
 def check_row(scene: Scene, row: int, steps: int) -> None:
     """Refuse a moment that lacks its history, or `steps` rows from there on."""
+    if scripted := [repr(track.id) for track in scene.tracks if track.script]:
+        raise InputError(
+            f"scene {scene.name!r} has scripted actors ({first_few(scripted)}), which the ego triggers in a "
+            "closed loop. NAVSIM's scores have none: use `evaluate`, or take them out with `remove_actors`"
+        )
     if not HISTORY_ROWS <= row <= scene.rows - steps:
         raise InputError(
             f"scene {scene.name!r} has {scene.rows} rows, so row {row} cannot be scored: "

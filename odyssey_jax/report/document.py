@@ -9,7 +9,7 @@ import pandas as pd
 from odyssey_jax.campaign.results import counted, left_out, score_label
 from odyssey_jax.errors import InputError
 from odyssey_jax.files import write_file
-from odyssey_jax.report import breakdown, comparison, page, tables
+from odyssey_jax.report import breakdown, comparison, hazards, page, tables
 from odyssey_jax.report.listing import Listing, ranking
 from odyssey_jax.report.run_reader import RunReader
 from odyssey_jax.report.tables import card, text
@@ -50,6 +50,7 @@ def write_report(readers: Sequence[RunReader], path: Path, players: int | None) 
         *(text(notice, "p", "notice") for notice in _notices(runs, pairs)),
         _points_lost(runs),
         _verdicts(base, differences),
+        _by_hazard(runs),
         page.episodes(listing.caption),
         page.player(),
         *_sheets(runs, differences),
@@ -165,6 +166,17 @@ def _sheets(runs: Mapping[str, RunReader], differences: tables.Runs) -> Iterator
             "The mean over pairs of the same scene, and its 95% bootstrap interval. "
             f"Bold marks an interval that excludes 0, if at least {comparison.MIN_DIFFERING} pairs differ.",
         )
+
+
+def _by_hazard(runs: Mapping[str, RunReader]) -> str:
+    met = {label: hazards.by_hazard(reader.tables.events) for label, reader in runs.items()}
+    if not any(map(len, met.values())):
+        return ""
+    caption = (
+        "A collision is charged to the ego, and a contact is not. The impact is the mean, over both, of the "
+        "relative speed at the first touch. A click on a name lists the episodes."
+    )
+    return card("hazards", "Hazards avoided, in %", tables.by_hazard(_summaries(runs), met), caption)
 
 
 def _by_tag(runs: Mapping[str, RunReader]) -> str:

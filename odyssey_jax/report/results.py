@@ -18,7 +18,7 @@ from odyssey_jax.campaign.results import Tables, is_partial, left_out, score_lab
 from odyssey_jax.engine.sensor import Sensor
 from odyssey_jax.errors import InputError
 from odyssey_jax.files import write_file
-from odyssey_jax.report import document, listing, page, tables, telemetry
+from odyssey_jax.report import document, hazards, listing, page, tables, telemetry
 from odyssey_jax.report.clip import Clip, log_clip
 from odyssey_jax.report.notes import shape_table, value_table
 from odyssey_jax.report.run_reader import RunReader, rules_of
@@ -123,6 +123,11 @@ class Results:
     def final(self) -> bool:
         """Whether every episode was scored, failed through the planner's own fault, or cannot be scored."""
         return bool(self.summary["final"].all())
+
+    @property
+    def hazards(self) -> pd.DataFrame:
+        """A row for each hazard of each episode, with its `outcome` and the speed of impact."""
+        return hazards.encounters(self.events)
 
     def drive(self, scene: str, react: str = "nr") -> pd.DataFrame:
         """The ego's rear axle on each tick of one episode, in the scene frame and in SI units."""

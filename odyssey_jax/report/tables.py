@@ -11,6 +11,7 @@ from odyssey_jax.campaign.results import score_label
 from odyssey_jax.report import terms
 from odyssey_jax.report.comparison import METRICS
 from odyssey_jax.scoring import score
+from odyssey_jax.scoring.hazards import AVOIDED, OUTCOMES
 from odyssey_jax.scoring.route import completion
 
 SHEET = {"RouteDS": 1, "SDC": 1, "RC": 3, "PLCA": 1, "PLCS": 1, "Eff.": 1, "Comf.": 1}  # and their decimals
@@ -108,21 +109,50 @@ def by_tag(summaries: Runs, tagged: Runs) -> str:
     return _by_run(columns, _bars(tagged, "tag", columns), named=len(summaries) > 1, kind="bars")
 
 
+def by_hazard(summaries: Runs, met: Runs) -> str:
+    """A row for each hazard of `hazards.by_hazard`, the worst first."""
+    columns, table = list(_sheets(summaries)), pd.concat(met, names=["run"])
+
+    def cell(name: str, run: str, react: str) -> str:
+        if (run, name, react) not in table.index:
+            return text(number(math.nan, 0))
+        row = table.loc[run, name, react]
+        notes = [
+            f"{outcome}: {row[outcome]:.0f}" for outcome in OUTCOMES if outcome != AVOIDED and row[outcome]
+        ]
+        notes += [f"impact: {row['impact_mps']:.1f} m/s"] * (not math.isnan(row["impact_mps"]))
+        bar = _bar(row["avoided_pct"], row["avoided_pct"], "accent", row[list(OUTCOMES)].sum())
+        return f"<td>{bar}{text(' · '.join(notes), 'small', 'outcomes')}</td>"
+
+    rows = (
+        [f'<th scope="row">{_button("tag", name)}</th>', *(cell(name, *column) for column in columns)]
+        for name in table["avoided_pct"].groupby(level=1).mean().sort_values(kind="stable").index
+    )
+    return _by_run(columns, rows, named=len(summaries) > 1, kind="bars")
+
+
+def _button(among: str, name: str) -> str:
+    return (
+        f'<button data-among="{among}" data-name="{escape(name)}">{escape(name.replace("_", " "))}</button>'
+    )
+
+
+def _bar(value: float, percent: float, tone: str, count: float) -> str:
+    figure, style = text(number(value, 1), "span"), f"--tone:var(--{tone});--share:{percent:.0f}%"
+    return f'<div class="bar">{figure}<i style="{style}"></i>{text(int(count), "small")}</div>'
+
+
 def _bars(breakdowns: Runs, among: str, columns: Sequence[Column]) -> Iterable[list[str]]:
     table, lost = pd.concat(breakdowns, names=["run"]), among == "penalty"
     values, counts = (table.iloc[:, column].astype(float) for column in range(2))
     most, tone = (values.max(), "bad") if lost else (100.0, "accent")
     for name in values.groupby(level=1).mean().sort_values(ascending=not lost, kind="stable").index:
-        label = escape(name.replace("_", " "))
         metric = text(terms.EVENTS.get(name, ""), "small") if lost else ""
-        button = f'<button data-among="{among}" data-name="{escape(name)}">{label}</button>'
-        cells = [f'<th scope="row">{button}{metric}</th>']
+        cells = [f'<th scope="row">{_button(among, name)}{metric}</th>']
         for run, react in columns:
             value = values.get((run, name, react), 0.0 if lost else math.nan)
-            style = f"--tone:var(--{tone});--share:{100 * value / most if value > 0 else 0:.0f}%"
-            figure = text(number(-value if lost else value, 1), "span")
-            count = text(int(counts.get((run, name, react), 0)), "small")
-            cells.append(f'<td><div class="bar">{figure}<i style="{style}"></i>{count}</div></td>')
+            percent, count = 100 * value / most if value > 0 else 0, counts.get((run, name, react), 0)
+            cells.append(f"<td>{_bar(-value if lost else value, percent, tone, count)}</td>")
         yield cells
 
 

@@ -28,6 +28,7 @@ EVENTS = {  # and the metric that each lowers
     "discomfort": "Comf",
     "contact": "",
     "log_ended": "",
+    "hazard": "",
 }
 
 

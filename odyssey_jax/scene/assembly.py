@@ -18,6 +18,7 @@ from odyssey_jax.scene.sd_graph import derive_sd_graph
 from odyssey_jax.scene.span import standstill
 from odyssey_jax.scene.types import ActorKind, EgoLog, RoadMap, Route, Scene, SDEdge, Signal, Track
 from odyssey_jax.scene.validation import validate, validate_source
+from odyssey_jax.scene.velocities import velocity_warning
 
 # How far a drive may lie from its SD road before that road counts as missing.
 DERIVED_REACH_M = 10.0  # three lanes from the middle of a carriageway
@@ -84,6 +85,8 @@ def _warnings(scene: Scene, added_m: float) -> Iterator[str]:
     apart = scene.provenance.get(OTHER_LEVEL, ())
     if count := sum(track.id in apart and track.kind <= ActorKind.BICYCLE for track in scene.tracks):
         yield f"{count} road users pass over or under the drive, and are absent while on that level"
+    if contradicted := velocity_warning(scene):
+        yield contradicted
     if not stands:
         yield from infraction_warnings(scene)
 

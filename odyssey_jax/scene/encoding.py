@@ -24,6 +24,7 @@ from odyssey_jax.scene.types import (
     RoadMap,
     Route,
     Scene,
+    Script,
     SDEdge,
     Signal,
     Track,
@@ -74,6 +75,11 @@ def flatten(scene: Scene) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "sd_graph.xy": _join([edge.xy for edge in graph], (2,)),
         "route.xy": route.xy,
     }
+    if scripts := {
+        track.id: track.script for track in tracks if track.script
+    }:  # other scenes keep their hash
+        labels["scripts"] = {id_: _script_labels(script) for id_, script in scripts.items()}
+        arrays["scripts.path"] = _join([script.path for script in scripts.values()], (2,))
     return labels, {name: np.ascontiguousarray(array, np.float64) for name, array in arrays.items()}
 
 
@@ -89,7 +95,7 @@ def unflatten(labels: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Sc
     return Scene(
         name=labels["name"],
         ego=EgoLog(**ego),
-        tracks=_tracks(labels["tracks"], arrays),
+        tracks=_tracks(labels["tracks"], _scripts(labels, arrays), arrays),
         road=_road(labels, arrays),
         signals=tuple(
             Signal(connector=connector, xy=next(positions) if placed else None, state=state)
@@ -124,13 +130,41 @@ def _lane_labels(lane: Lane) -> dict[str, Any]:
     }
 
 
-def _tracks(labels: Sequence[Sequence[Any]], arrays: Mapping[str, np.ndarray]) -> tuple[Track, ...]:
+def _script_labels(script: Script) -> dict[str, Any]:
+    return {
+        **{name: float(getattr(script, name)) for name in ("start_m", "meet_m", "line_m")},
+        "parameters": {name: float(value) for name, value in script.parameters.items()},
+        "waits": bool(script.waits),
+        "hazard": script.hazard,
+        "signal": script.signal,
+        "path": len(script.path),
+    }
+
+
+def _scripts(labels: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> dict[str, Script]:
+    """By the ids of their tracks, in whose order the paths lie."""
+    if not (stored := labels.get("scripts")):
+        return {}
+    ids = [id_ for id_, *_ in labels["tracks"] if id_ in stored]
+    paths = _split(arrays["scripts.path"], [stored[id_]["path"] for id_ in ids])
+    return {id_: Script(**stored[id_] | {"path": path}) for id_, path in zip(ids, paths, strict=True)}
+
+
+def _tracks(
+    labels: Sequence[Sequence[Any]], scripts: Mapping[str, Script], arrays: Mapping[str, np.ndarray]
+) -> tuple[Track, ...]:
     joined = {name: arrays[f"tracks.{name}"] for name in _TRACK_ARRAYS}
     joined["rows"] = joined["rows"].astype(np.int64)
     counts = [count for *_, count in labels]
     parts = {name: _split(array, counts) for name, array in joined.items()}
     return tuple(
-        Track(id=id_, kind=ActorKind(kind), control=Control(control), **{k: v[i] for k, v in parts.items()})
+        Track(
+            id=id_,
+            kind=ActorKind(kind),
+            control=Control(control),
+            script=scripts.get(id_),
+            **{k: v[i] for k, v in parts.items()},
+        )
         for i, (id_, kind, control, _) in enumerate(labels)
     )
 

@@ -21,9 +21,10 @@ from odyssey_jax.files import OVERWRITE, replacing
 from odyssey_jax.scene.encoding import Packing, flatten, pack, unflatten, unpack
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.scene.validation import MAX_POINTS, stored_provenance, validate, validated_with_warning
+from odyssey_jax.scene.velocities import velocity_warning
 
 SUFFIX = ".scene.npz"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a scene with scripts. Any other is written as 1, which every release reads
 MAX_FILE_BYTES = 512 * 2**20  # on disk, and again when unpacked
 
 _log = logging.getLogger(__name__)
@@ -63,9 +64,8 @@ def save_scene(scene: Scene, path: PathLike) -> None:
             stream = io.BytesIO()
             np.save(stream, planes, allow_pickle=False)
             members[f"{name}.{index}.npy"] = stream.getvalue()
-    header = _json(
-        {"format_version": FORMAT_VERSION, "arrays": layout, "scene": labels, "hash": scene_hash(scene)}
-    )
+    version = FORMAT_VERSION if "scripts" in labels else 1
+    header = _json({"format_version": version, "arrays": layout, "scene": labels, "hash": scene_hash(scene)})
 
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -93,11 +93,14 @@ def add_scene(scene: Scene, folder: Path, *, overwrite: bool = False) -> Path:
 def load_scene(path: PathLike) -> Scene:
     """Read and validate a scene file. Anything wrong with it is an InputError that names the file.
 
-    A route that does not fit is only a warning, since official scenes and older files may have one.
+    A route that does not fit is only a warning, since official scenes and older files may have one. So is a
+    track whose velocity contradicts its positions.
     """
     with _opened(Path(path)) as (archive, header):
         scene, fault = validated_with_warning(_read(archive, header))
     if fault:
+        _log.warning("%s: %s", path, fault)
+    if (fault := velocity_warning(scene)) and fault not in scene.provenance.get("warnings", ()):
         _log.warning("%s: %s", path, fault)
     return scene
 

@@ -94,12 +94,12 @@ def _against_lanes(scene: Scene) -> Bool[np.ndarray, " rows"]:
 
 
 def _collisions(scene: Scene, corners: np.ndarray, surface: Surface, rules: Rules) -> Iterator[LogInfraction]:
-    """The first contact with each road user that is the ego's fault."""
+    """The first contact with each road user that is the ego's fault. The driver met no scripted one."""
     ego, bodies = scene.ego, shapely.polygons(corners)
     for track in scene.tracks:
         reach_m = (np.hypot(*_EGO_SIZE) + np.hypot(*track.size[:, :2].T)) / 2
         near = (np.hypot(*(track.xy - ego.xy[track.rows]).T) <= reach_m) & (track.rows >= WARMUP_TICKS)
-        if track.kind > ActorKind.BICYCLE or not near.any():
+        if track.kind > ActorKind.BICYCLE or track.script or not near.any():
             continue
         outlines = shapely.polygons(_corners(track.xy, track.heading, track.size[:, :2]))
         touches = near & is_level(scene, track) & shapely.intersects(outlines, bodies[track.rows])

@@ -83,8 +83,25 @@ class EgoLog:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Script:
+    """What moves an actor in the place of a log, from when the ego comes near. See `script.py`."""
+
+    path: Float[np.ndarray, "vertices 2"]  # of its centre, in its order of travel
+    start_m: float  # its place along that path
+    meet_m: float  # the place along the recorded drive to which its trigger measures
+    parameters: Mapping[str, float]  # all of `script.PARAMETERS`
+    waits: bool  # whether it stands there until the trigger. Otherwise it appears then, at its speed
+    hazard: str = ""  # the name under which results report how the ego fared with it
+    signal: str | None = None  # a connector. While that is red, an ego short of `line_m` triggers nothing
+    line_m: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Track:
-    """One actor on its valid rows only. `rows` rises strictly, may have gaps and is never empty."""
+    """One actor on its valid rows only. `rows` rises strictly, may have gaps and is never empty.
+
+    With a `script`, the rows only show what the actor does if the ego drives as recorded.
+    """
 
     id: str
     kind: ActorKind
@@ -94,6 +111,7 @@ class Track:
     velocity: Float[np.ndarray, "valid 2"]  # world axes
     size: Float[np.ndarray, "valid 3"]  # length, width, height
     control: Control = Control.AUTO
+    script: Script | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,6 +1,7 @@
 """What a Scene must satisfy before it is saved or driven, and the limits on its size."""
 
 import json
+import numbers
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 import shapely
 
-from odyssey_jax.errors import InputError
+from odyssey_jax.errors import InputError, naming
 from odyssey_jax.geometry.polyline import arc_lengths
 from odyssey_jax.rules import COARSE_STRIDE, DT, WARMUP_TICKS
 from odyssey_jax.scene.levels import OTHER_LEVEL
 from odyssey_jax.scene.scorability import route_fault
-from odyssey_jax.scene.types import ActorKind, AreaKind, Command, Control, Light, Scene
+from odyssey_jax.scene.script import PARAMETERS
+from odyssey_jax.scene.types import ActorKind, AreaKind, Command, Control, Light, Scene, Script
 
 MIN_ROWS = WARMUP_TICKS + COARSE_STRIDE + 1  # the warm-up and one coarse step to score
 MAX_ROWS = 4096
@@ -23,6 +25,7 @@ MAX_POINTS = 4_000_000  # of all tracks together, and of each layer of the map
 MAX_MAGNITUDE = 1e8  # above any projected coordinate on Earth; keeps squares finite in float32
 MAX_STEP_M = 20.0  # of the ego from one row to the next: 720 km/h
 MAX_LANES_M = 2e6  # of all lanes together; map completion samples them every 2 m
+MAX_SCRIPTS, MAX_PATH_M = 256, 5000.0
 ROUTE_TOLERANCE_M = 3.0  # the official scorer fails on a route that strays farther from its edges
 
 _OFFICIAL = ("odyssey", "odyssey-rollout")  # as `provenance["source"]` names them
@@ -63,6 +66,22 @@ def stored_provenance(provenance: Mapping[str, Any]) -> dict[str, Any]:
 def validate_source(scene: Scene) -> None:
     """What must hold before the map is completed and the route built."""
     _run(scene, (*_SOURCE_CHECKS, _check_lengths))
+
+
+def validate_tracks(scene: Scene) -> None:
+    """What an edit of the tracks can break."""
+    _run(scene, (_check_ego, _check_tracks, _check_scripts))
+
+
+def check_parameters(values: Mapping[str, Any]) -> dict[str, float]:
+    """Some parameters of a script, if each is known and within its limits."""
+    for name, value in values.items():
+        if name not in PARAMETERS:
+            raise InputError(f"{name!r} is no parameter; these are: {', '.join(PARAMETERS)}")
+        _, _, low, high = PARAMETERS[name]
+        if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+            raise InputError(f"{name} is a number from {low:g} to {high:g}, not {value!r}")
+    return {name: float(value) for name, value in values.items()}
 
 
 def check_size(*, rows: int, tracks: int) -> None:
@@ -180,6 +199,25 @@ def _check_tracks(scene: Scene) -> None:
     flat = (size[:, 0] <= 0) | (size[:, 1] <= 0) | (size[:, 2] < 0)
     if flat.any():
         raise InputError(f"{label('size')(owner[flat][0])} must be positive, not {size[flat][0].tolist()}")
+
+
+def _check_scripts(scene: Scene) -> None:
+    scripts = {track.id: track.script for track in scene.tracks if track.script is not None}
+    if len(scripts) > MAX_SCRIPTS:
+        raise InputError(f"it has {len(scripts)} scripted actors; the limit is {MAX_SCRIPTS}")
+    for id_, script in scripts.items():
+        with naming(f"tracks[{id_!r}].script"):
+            if not isinstance(script, Script) or not isinstance(script.hazard, str):
+                raise InputError("it must be a Script, and its hazard text")
+            check_lines([script.path], lambda _: "path")
+            if (length_m := arc_lengths(script.path)[-1]) > MAX_PATH_M:
+                raise InputError(f"its path is {length_m:.0f} m long; the limit is {MAX_PATH_M:g} m")
+            places = np.array([script.start_m, script.meet_m, script.line_m])
+            _joined([places], lambda _: "(start_m, meet_m, line_m)")
+            if missing := PARAMETERS.keys() - check_parameters(script.parameters).keys():
+                raise InputError(f"it lacks the parameter {min(missing)}")
+            if script.signal not in (None, *(signal.connector for signal in scene.signals)):
+                raise InputError(f"it names the unknown signal {script.signal!r}")
 
 
 def _check_map(scene: Scene) -> None:
@@ -330,4 +368,4 @@ def _joined(
 
 
 _SOURCE_CHECKS = (_check_labels, _check_levels, _check_ego, _check_tracks, _check_signals, _check_map)
-_FIELD_CHECKS = (*_SOURCE_CHECKS, _check_links, _check_route)
+_FIELD_CHECKS = (*_SOURCE_CHECKS, _check_scripts, _check_links, _check_route)

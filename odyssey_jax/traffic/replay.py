@@ -132,6 +132,7 @@ class ActorClass(enum.Enum):
     OBJECT = enum.auto()
     SLOW = enum.auto()
     MOVING = enum.auto()
+    SCRIPTED = enum.auto()  # not the benchmark's; see `scripted.py`
 
 
 STANDING = ActorClass.PARKED, ActorClass.OBJECT  # these belong to no section
@@ -156,6 +157,8 @@ class Schedule(NamedTuple):
 
 def class_of(track: Track, rows: int) -> ActorClass:
     """The class of a track in a log of this length."""
+    if track.script:
+        return ActorClass.SCRIPTED
     is_vehicle = track.kind == ActorKind.VEHICLE
     stands = len(track.rows) == rows and np.ptp(track.xy, axis=0).max() < PARKED_RANGE_M
     if is_vehicle and (stands or track.control == Control.STATIC):
@@ -190,7 +193,7 @@ def build_replay(scene: Scene, sections: SectionSplit, tracks: TrackClasses) -> 
             schedules.append(shown)
             if track.rows[0] == 0:  # tick 0 shows everyone, before any section has opened
                 schedules.append(Schedule(index, 0, np.zeros(1, int), np.zeros(1, int), np.zeros(1, bool)))
-        else:
+        elif classes[index] != ActorClass.SCRIPTED:
             schedules.append(
                 on_log_time(scene, index, present=True, stays=classes[index] == ActorClass.PARKED)
             )

@@ -20,6 +20,7 @@ class Moment(struct.PyTreeNode):
     previous_ego: Ego
     section_age: Int[Array, " sections"]  # ticks since each section opened; negative while it is closed
     lights: Int8[Array, " signals"]  # `Light`, in the order of `Scene.signals`
+    scripted: Actors | None = None  # the scene's scripted actors, if it has any. They join the traffic's own
 
 
 class Traffic(Protocol):

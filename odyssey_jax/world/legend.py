@@ -30,6 +30,9 @@ class Legend:
     flaw: str  # what is wrong with the scene, if that bears on every score
     unscorable: bool  # whether that flaw leaves the scene out of the sheet
     has_lane_map: bool
+    scripts: Sequence[
+        Sequence[Any]
+    ] = ()  # for each scripted actor: its track's number, `hazard` and `meet_m`
 
     @classmethod
     def of(cls, scene: Scene, tables: World) -> "Legend":
@@ -47,6 +50,11 @@ class Legend:
             flaw=barrier or "; ".join(filter(None, [route_fault(scene), *fallbacks(scene, rules.episode)])),
             unscorable=bool(barrier) and benchmark_number(scene.provenance) is None,
             has_lane_map=scene.has_lane_map,
+            scripts=[
+                (number, track.script.hazard, float(track.script.meet_m))
+                for number, track in enumerate(scene.tracks)
+                if track.script
+            ],
         )
 
     def track(self, number: int) -> str:

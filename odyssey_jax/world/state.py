@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Traffic
+from odyssey_jax.world.scripts import ScriptState
 from odyssey_jax.world.tables import ByType
 
 NEVER = 1 << 24  # the tick of something that has not happened
@@ -72,6 +73,7 @@ class State(struct.PyTreeNode):
     inputs: tuple[str, ...] = struct.field(pytree_node=False)
     input_memory: ByType | None = None  # what those inputs keep of earlier ticks, if any does
     held: HeldPlan | None = None  # only at a lower rate of replanning
+    scripts: ScriptState | None = None
 
     @property
     def done(self) -> Bool[Array, ""]:
@@ -103,6 +105,7 @@ class Trace(struct.PyTreeNode):
     progress: Float[Array, ""]
     tally: Tally
     notes: dict[str, Any] | None = None  # of `rollout`: the planner's, each with a first axis of ticks
+    scripts: ScriptState | None = None
 
     @property
     def ego(self) -> Ego:

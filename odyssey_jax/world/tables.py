@@ -17,6 +17,7 @@ from odyssey_jax.rules import Rules
 from odyssey_jax.scene.span import Span
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.world.fleet_tables import Baselines, Candidates, HandOff, Intents, Starts
+from odyssey_jax.world.scripts import Scripts
 from odyssey_jax.world.sizes import capacity
 
 BLOCK_ROWS = 16
@@ -151,6 +152,7 @@ class World(Table):
     parts: ByType  # the tables that belong to one rule or to one input
     slots_wanted: Int[Column, ""]
     time_shift: Float[Column, " tracks"] | None = None
+    scripts: Scripts = None  # type: ignore[assignment]
     size: str = struct.field(pytree_node=False, default="")
     prepared_with: tuple[tuple[str, Any], ...] = struct.field(pytree_node=False, default=())
 
@@ -167,6 +169,10 @@ class World(Table):
         if seconds.ndim != 1 or len(seconds) > self.capacity("tracks"):
             raise InputError(f"a time shift has a number for each track, and not the shape {seconds.shape}")
         return self.replace(time_shift=jnp.zeros(self.capacity("tracks")).at[: len(seconds)].set(seconds))
+
+    def with_room_for_scripts(self) -> Self:
+        """An unpadded World in the form of one with scripted actors, so that the two can be batched."""
+        return self if self.scripts is not None else self.replace(scripts=Scripts.empty())
 
     def check(self, rules: Rules) -> None:
         """Refuse a batch, and rules that differ from the ones built into the tables."""

@@ -9,6 +9,7 @@ import pytest
 import odyssey_jax as oj
 from odyssey_jax.campaign.frames import logged_frames
 from odyssey_jax.scene.file import scene_hash
+from odyssey_jax.scene.script import beside_the_log
 
 HERE = Path(__file__).parent
 
@@ -19,6 +20,14 @@ def test_a_scene_of_format_1():
     np.testing.assert_allclose(scene.ego.xy[-1], [-76.52079845, -175.86374037])
     # Results folders know their scenes by this hash, which covers every field.
     assert scene_hash(scene) == "9bfcbcc32ddc174eb627100bde2a3f380960cef3933128651a879e72b5c1f96a"
+
+
+def test_a_scene_of_format_2():
+    (scene,) = oj.load_scenes(HERE / "scene_2.scene.npz")
+    assert [track.script.hazard for track in scene.tracks] == ["unprotected-turn", "", "jaywalker"]
+    assert scene_hash(scene) == "99fb8b2edee09d01a7cf417f81bd96e77cb4b942c112698750c4362cb4dbd028"
+    for track in scene.tracks:  # its scripts still mean the motion that was stored with them
+        np.testing.assert_allclose(beside_the_log(scene, track).xy, track.xy, atol=1e-6)
 
 
 def test_results_of_format_1(tmp_path):

@@ -94,7 +94,7 @@ def test_an_invalid_scene_does_not_replace_a_saved_one(scene, saved):
 
 def test_a_newer_format_says_to_upgrade(saved):
     rewrite(saved, "scene.json", lambda _: json.dumps({"format_version": scene_file.FORMAT_VERSION + 1}))
-    with pytest.raises(InputError, match=r"a\.scene\.npz: it has scene format 2.*upgrade"):
+    with pytest.raises(InputError, match=r"a\.scene\.npz: it has scene format 3.*upgrade"):
         load_scene(saved)
 
 

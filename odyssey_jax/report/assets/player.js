@@ -64,12 +64,13 @@ class Player {
 
   eventButton(event, playable) {
     const description = event.description.replaceAll("s^2", "s²").replaceAll("s^3", "s³");
+    const free = event.rule === "hazard" ? "" : "no points lost"; // a collision with one has its own event
     const button = element(
       "button",
       { disabled: !playable, className: event.factor < 1 ? "costly" : "" },
       element("time", {}, this.seconds(event.tick)),
       element("b", {}, words(event.rule)),
-      element("span", { className: "factor" }, event.factor < 1 ? `score × ${fixed(event.factor, 3)}` : "no points lost"),
+      element("span", { className: "factor" }, event.factor < 1 ? `score × ${fixed(event.factor, 3)}` : free),
       element("span", { className: "description" }, description),
     );
     button.onclick = () => {

@@ -16,6 +16,7 @@ from odyssey_jax.traffic import replay
 from odyssey_jax.traffic.reactive import admission, junctions, leaders, motion, routes
 from odyssey_jax.traffic.reactive.fleet import Fleet, Path
 from odyssey_jax.traffic.reactive.slots import expand, join, pack
+from odyssey_jax.traffic.scripted import with_scripted
 from odyssey_jax.world.bodies import Actors
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.tables import World
@@ -76,6 +77,7 @@ def _drive(
     tables, ego, dropped = world.reactive, now.previous_ego, memory.dropped
     obstacles, _ = replay.play(tables.obstacles, world, now, world.capacity("obstacles"))
     obstacles = obstacles.replace(present=obstacles.present & ~replay.is_dropped(dropped, obstacles.id))
+    obstacles, logged = with_scripted(obstacles, now), with_scripted(logged, now)
     lights = routes.as_traffic_sees(now.lights, tables.baselines)
     due = admission.due_now(world, now, rules.fleet)
 

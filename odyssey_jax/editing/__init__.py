@@ -1,0 +1,1 @@
+"""Changed copies of a scene: actors added, removed and moved, and ready hazards."""

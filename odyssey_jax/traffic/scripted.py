@@ -1,0 +1,138 @@
+"""Actors that the ego triggers. They join any traffic, no gate drops them, and they stay to the end.
+
+`scene/script.py` has their equations.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from odyssey_jax.geometry.boxes import Boxes
+from odyssey_jax.geometry.frames import ratio
+from odyssey_jax.geometry.segments import ARC, FAR, nearest, segment_table, window
+from odyssey_jax.rules import DT, EGO_LENGTH_M
+from odyssey_jax.scene import script
+from odyssey_jax.scene.script import NEVER_S, PARAMETERS, Parameters
+from odyssey_jax.scene.types import Light, Scene
+from odyssey_jax.traffic.reactive.slots import join
+from odyssey_jax.world.bodies import Actors
+from odyssey_jax.world.interfaces import Moment
+from odyssey_jax.world.log_table import origin
+from odyssey_jax.world.scripts import Scripts, ScriptState
+from odyssey_jax.world.tables import World
+from odyssey_jax.xla import stored
+
+SEARCH_SEGMENTS = 32  # ahead of the last one, so that the ego cannot skip to a later pass
+
+
+def script_table(scene: Scene) -> Scripts | None:
+    """`World.scripts`."""
+    found = [(number, track, track.script) for number, track in enumerate(scene.tracks) if track.script]
+    if not found:
+        return None
+    numbers, tracks, scripts = zip(*found, strict=True)
+    steps, step_m = zip(*(script.path_steps(one.path - origin(scene)) for one in scripts), strict=True)
+    counts = np.array([len(part) for part in steps])
+    signals = {signal.connector: number for number, signal in enumerate(scene.signals)}
+    line, logged_m = script.drive_line(scene.ego)
+    drive = segment_table(line - origin(scene))
+    return Scripts(
+        track=np.array(numbers),
+        kind=np.array([track.kind for track in tracks], int),
+        size=np.array([track.size[0, :2] for track in tracks], float).T,
+        parameters=np.array([[one.parameters[name] for one in scripts] for name in PARAMETERS], float),
+        waits=np.array([one.waits for one in scripts], bool),
+        start_m=np.array([one.start_m for one in scripts], float),
+        meet_m=np.array([one.meet_m for one in scripts], float),
+        signal=np.array([signals.get(one.signal, 0) for one in scripts]),
+        line_m=np.array([-FAR if one.signal is None else one.line_m for one in scripts], float),
+        logged_trigger=np.array([script.logged_trigger(scene, one) for one in scripts]).T,
+        first_step=np.cumsum(counts) - counts,
+        step_count=counts,
+        step_m=np.array(step_m),
+        steps=np.vstack(steps),
+        drive=drive,
+        logged_segment=np.maximum(np.searchsorted(drive[ARC], logged_m) - 2, 0),
+    )
+
+
+def first_scripts(world: World, tick: Int[Array, ""]) -> ScriptState | None:
+    """Before an episode's first tick. What the recorded driver had triggered by then has begun."""
+    if world.scripts is None:
+        return None
+    zeros = jnp.zeros(world.capacity("scripts"), jnp.float32)
+    logged_s, logged_speed = jnp.unstack(world.scripts.logged_trigger)
+    begun = logged_s < (tick - 0.5) * DT
+    return ScriptState(
+        parameters=jnp.asarray(world.scripts.parameters),
+        segment=world.scripts.logged_segment[tick],
+        ego_m=jnp.float32(0),
+        margin_m=zeros,
+        started_s=jnp.where(begun, logged_s, NEVER_S),
+        ego_speed=jnp.where(begun, logged_speed, 0),
+        clearance_m=zeros + FAR,
+        nearest_tick=zeros.astype(jnp.int32),
+        impact_mps=zeros,
+    )
+
+
+def advance_scripts(
+    world: World, state: ScriptState | None, now: Moment
+) -> tuple[ScriptState | None, Moment]:
+    """The triggers on this tick, and the Moment with the scripted actors."""
+    if state is None:
+        return None, now
+    state = _triggered(world.scripts, state, now)
+    return state, now.replace(scripted=_actors(world.scripts, state, now))
+
+
+def with_scripted(actors: Actors, now: Moment) -> Actors:
+    """The traffic's actors, and after them the scripted ones."""
+    if now.scripted is None:
+        return actors
+    columns = jax.tree.map(
+        lambda column: jnp.broadcast_to(column, actors.present.shape), actors.replace(overflow=None)
+    )
+    return stored(join(*stored((columns, now.scripted.replace(overflow=None))))).replace(
+        overflow=actors.overflow
+    )
+
+
+def numbered_apart(actors: Actors, world: World) -> Actors:
+    """A user's traffic numbers its actors as it likes. One with a scripted actor's id gets a spare one."""
+    taken = actors.id[:, None] == world.scripts.track[None]
+    spare = world.capacity("tracks") - 1 - jnp.arange(world.capacity("scripts"))
+    return actors.replace(id=jnp.max(jnp.where(taken, spare[None], actors.id[:, None]), axis=1))
+
+
+def _triggered(table: Scripts, state: ScriptState, now: Moment) -> ScriptState:
+    """The time of a trigger is interpolated between ticks, so that it is continuous and has a gradient."""
+    box, speed = now.ego.box, now.ego.center_speed
+    first, near = window(table.drive, state.segment, SEARCH_SEGMENTS)
+    place = nearest(near, jnp.stack([box.x, box.y]))
+    given = Parameters(*jnp.unstack(state.parameters))
+    margin = stored(script.trigger_margin(given, table.meet_m - place.arc, speed, jnp))
+    held = stored((now.lights[table.signal] == Light.RED) & (place.arc + EGO_LENGTH_M / 2 < table.line_m))
+    starts = (state.started_s == NEVER_S) & (margin <= 0) & ~held
+    late = jnp.where(starts & (state.margin_m > 0), ratio(margin, margin - state.margin_m), 0)
+    speed_then = speed - late * (speed - now.previous_ego.center_speed)
+    return state.replace(
+        segment=first + place.segment,
+        ego_m=place.arc,
+        margin_m=jnp.where(held, 0, margin),
+        started_s=stored(jnp.where(starts, (now.tick - late) * DT, state.started_s)),
+        ego_speed=stored(jnp.where(starts, speed_then, state.ego_speed)),
+    )
+
+
+def _actors(table: Scripts, state: ScriptState, now: Moment) -> Actors:
+    given, length_m = Parameters(*jnp.unstack(state.parameters)), table.step_count * table.step_m
+    time_s = jnp.maximum(now.tick * DT - state.started_s, 0)
+    moved = stored(script.motion(given, table.waits, table.start_m, length_m, time_s, state.ego_speed, jnp))
+    x, y, heading, vx, vy = stored(
+        script.on_path(moved, table.steps, table.first_step, table.step_count, table.step_m, jnp)
+    )
+    box = Boxes(x, y, jnp.cos(heading), jnp.sin(heading), table.size[0], table.size[1])
+    present = (table.track >= 0) & (table.waits | (state.started_s < NEVER_S))
+    return stored(Actors(jnp.maximum(table.track, 0), table.kind, box, vx, vy, present, jnp.array(False)))
