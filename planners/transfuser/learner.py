@@ -141,8 +141,8 @@ class CameraLearner(Learner):
 
 def chances(rows: Rows) -> Float[np.ndarray, " rows"]:
     """How often each sample is drawn. Most only carry on, so those that change speed or turn count more."""
-    plan, (before, after) = rows["plan"], PLAN_TIMES[1:3]
-    speed = np.linalg.norm(plan[:, 2, :2] - plan[:, 1, :2], axis=1) / (after - before)
+    plan, (before, after) = rows["plan"], PLAN_TIMES[3:5]
+    speed = np.linalg.norm(plan[:, 4, :2] - plan[:, 3, :2], axis=1) / (after - before)
     changes = np.abs(speed - rows["velocity"][:, 0]) > CHANGE_MPS2 * (before + after) / 2
     return 1 + RARE_WEIGHT * (changes.astype(float) + (np.abs(plan[:, 3, 2]) > TURN_RAD))
 

@@ -50,7 +50,7 @@ def losses(network: Network, batch: Mapping[str, Any], key: PRNGKeyArray) -> Par
         )
         boxes, present = box_labels(sample["actors"], sample["actors_kind"], len(prediction.boxes))
         return {
-            **plan_losses(network, prediction, sample["plan"], sample["velocity"]),
+            **plan_losses(network, prediction, sample),
             **box_losses(prediction, boxes, present),
             "bev_semantic": semantic_loss(prediction.semantics, jnp.where(side < 0, labels[:, ::-1], labels)),
         }, present.sum()
@@ -81,18 +81,17 @@ def mirrored(sample: dict[str, Array], side: Float[Array, ""]) -> dict[str, Arra
     return sample | changed
 
 
-def plan_losses(
-    network: Network, prediction: Prediction, plan: Float[Array, "8 3"], velocity: Float[Array, "2"]
-) -> Parts:
+def plan_losses(network: Network, prediction: Prediction, sample: Mapping[str, Array]) -> Parts:
     """Summed over the head's layers. DiffusionDrive's mode of the nearest anchor has to win, and to fit."""
-    nearest = np.ones(1, np.float32)
+    plan, nearest = sample["plan"], np.ones(1, np.float32)
     if network.denoiser is not None:
         distance = jnp.linalg.norm(network.denoiser.anchors[...] - plan[None, :, :2], axis=-1).mean(axis=1)
         nearest = jax.nn.one_hot(jnp.argmin(distance), len(distance))
     layers = []
     for modes in prediction.modes:
         if network.lifted:
-            errors = motion.errors(jnp.sum(nearest[:, None] * modes.outputs, axis=0), velocity, plan)
+            outputs = jnp.sum(nearest[:, None] * modes.outputs, axis=0)
+            errors = motion.errors(outputs, sample["velocity"], sample["acceleration"][0], plan)
             parts = dict(zip(("speed", "heading"), errors, strict=True))
         else:
             parts = {"trajectory": jnp.sum(nearest * jnp.abs(modes.poses - plan[None]).mean((1, 2)))}

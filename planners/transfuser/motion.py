@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from odyssey_jax.geometry.frames import unwrap
 from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M
 from planners.expert.paths import lag_compensated
-from planners.tracking import MAX_CURVATURE, MAX_LEAD_RAD, PLAN_TIMES, STEERED_M
+from planners.tracking import AIM_SHARES, MAX_CURVATURE, MAX_LEAD_RAD, PLAN_TIMES, SPEED_LEAD_S, STEERED_M
 from planners.transfuser.config import POSES
 
 Outputs = Float[Array, "24"]  # 8 mean accelerations from now [m/s^2], and 16 curvatures
@@ -27,6 +27,8 @@ Velocity = Float[Array, "2"]  # as in an Observation
 STEP_S = float(PLAN_TIMES[0])
 CURVATURE_UNIT = 0.03  # 1/m
 STANDING_MPS = 0.2  # less is taken as zero: a mean over "wait" and "go" would creep across a stop line
+JERK_LIMITED_MPS2 = 0.8  # a command this far from the present acceleration is at the expert's limit of jerk
+_BOUND_MPS = np.where(PLAN_TIMES <= 1.5, 2 * PLAN_TIMES, 0)  # by which a plan may then go further
 _MIDDLES_S = PLAN_TIMES - STEP_S / 2
 _EDGES_M = np.polyval([0.14, 1.2, 0], np.arange(2 * POSES + 1)).astype(np.float32)  # up to 55 m
 # The controller reads the first second and a half. The rest teaches the network to look ahead.
@@ -43,18 +45,26 @@ def poses_of(outputs: Outputs, velocity: Velocity) -> Float[Array, "8 3"]:
     return jnp.stack([x, y, headings + _lead(outputs, velocity, arcs)], axis=1)
 
 
-def errors(outputs: Outputs, velocity: Velocity, plan: Float[Array, "8 3"]) -> tuple[Array, Array]:
+def errors(
+    outputs: Outputs, velocity: Velocity, accel: Float[Array, ""], plan: Float[Array, "8 3"]
+) -> tuple[Array, Array]:
     """How far the speeds [m/s^2] and the headings [rad/s] are from a teacher's plan.
 
     Small errors of speed count by their square. Their size would teach the median, which at a standstill is
     to stay. Where the teacher stands, harder braking is no error. Headings are compared at its places,
     both with its own and with the direction of its steps.
+
+    A teacher at its limit of jerk would rather change the present `accel` by more. Its first speeds are then
+    only a bound.
     """
     headings, steps = unwrap(plan[:, 2], start=0.0), jnp.diff(plan[:, :2], axis=0, prepend=0.0)
     course = _midway(headings)
     travel = jnp.maximum(steps[:, 0] * jnp.cos(course) + steps[:, 1] * jnp.sin(course), 0.0)
     excess = _speeds(outputs, velocity[0]) - travel / STEP_S
     excess = jnp.where(travel < STEP_S * STANDING_MPS / 4, jnp.maximum(excess, 0.0), excess)
+    change = (jnp.sum(AIM_SHARES * travel) / STEP_S - velocity[0]) / SPEED_LEAD_S - accel
+    further = (jnp.abs(change) > JERK_LIMITED_MPS2) & (excess * change > 0) & (jnp.abs(excess) < _BOUND_MPS)
+    excess = jnp.where(further, 0.0, excess)
     arcs = jnp.cumsum(travel)
     own = _headings(outputs, arcs)
     aside = steps[:, 1] * jnp.cos(_midway(own)) - steps[:, 0] * jnp.sin(_midway(own))

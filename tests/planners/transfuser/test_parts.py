@@ -71,9 +71,9 @@ def test_a_mirrored_sample_shows_the_mirrored_world():
 
 
 @jax.jit
-def plan_and_errors(outputs, speed, curvature, plan):
+def plan_and_errors(outputs, speed, curvature, plan, accel=0.0):
     velocity = jax.numpy.stack([speed, -1.461 * speed * curvature])
-    return motion.poses_of(outputs, velocity), motion.errors(outputs, velocity, plan)
+    return motion.poses_of(outputs, velocity), motion.errors(outputs, velocity, accel, plan)
 
 
 def test_outputs_that_drive_the_teachers_plan_have_no_error():
@@ -90,6 +90,14 @@ def test_outputs_that_drive_the_teachers_plan_have_no_error():
     outputs[:8] = -1
     poses, errors = plan_and_errors(outputs, 0.3, 0.0, 0 * plan)
     assert not np.any(poses) and sum(errors) < 1e-3
+
+
+def test_to_outdo_a_teacher_at_its_limit_of_jerk_is_no_error_at_first():
+    outputs, plan = np.repeat([1.0, 0], [3, 21]), cases.arc(6, 1e-4)
+    easing, steady, pressing = (
+        plan_and_errors(outputs, 6.0, 0.0, plan, now)[1][0] for now in (-0.9, 0.0, 0.9)
+    )
+    assert easing < 1e-4 and steady == pressing > 0.05
 
 
 def test_an_ego_that_turns_off_a_straight_path_is_steered_back_and_the_path_stays():
