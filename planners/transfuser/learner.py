@@ -33,11 +33,7 @@ Rows = dict[str, np.ndarray]  # columns of a data set
 
 BATCH = 16
 PEAK_RATE = 1.5e-3
-CHANGE_MPS2, TURN_RAD, RARE_WEIGHT = (
-    0.7,
-    0.25,
-    1.0,
-)  # what makes a sample rare, and what that adds to its chance
+CHANGE_MPS2, TURN_RAD = 0.7, 0.25  # what makes a sample rare
 DRIVE_S, THIN_WAITS, PERTURBED_SHARE, TAKEOVER_M = 30.0, 4, 0.4, 3.0  # of a round's own recording
 
 
@@ -144,7 +140,7 @@ def chances(rows: Rows) -> Float[np.ndarray, " rows"]:
     plan, (before, after) = rows["plan"], PLAN_TIMES[3:5]
     speed = np.linalg.norm(plan[:, 4, :2] - plan[:, 3, :2], axis=1) / (after - before)
     changes = np.abs(speed - rows["velocity"][:, 0]) > CHANGE_MPS2 * (before + after) / 2
-    return 1 + RARE_WEIGHT * (changes.astype(float) + (np.abs(plan[:, 3, 2]) > TURN_RAD))
+    return 1.0 + changes + (np.abs(plan[:, 3, 2]) > TURN_RAD)
 
 
 def _batches(recordings: Sequence[Rows], rng: np.random.Generator) -> Iterator[Rows]:
