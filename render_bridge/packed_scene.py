@@ -30,13 +30,8 @@ class PackedScene(Placement):
         )
         ends = np.cumsum([len(scenery.gaussians), *map(len, models)])
         ranges = np.vstack([scenery.ranges, np.column_stack([ends[:-1], ends[1:]])])
-        self._packed, self._chunks = (
-            Packed.of(join([scenery.gaussians, *models]), ranges),
-            len(scenery.ranges),
-        )
-        atlas = sky.atlas_of(gaussians.sky).permute(1, 2, 0).numpy()
-        self._sky = np.ascontiguousarray(np.pad(atlas, [(0, 1), (0, 0), (0, 0)]))
-        self.bytes = self._packed.bytes + self._sky.nbytes
+        self._packed = Packed.of(join([scenery.gaussians, *models]), ranges, sky.atlas_of(gaussians.sky))
+        self._chunks, self.bytes = len(scenery.ranges), self._packed.bytes
 
     @staticmethod
     def suits(gaussians: GaussianScene) -> bool:
@@ -59,5 +54,5 @@ class PackedScene(Placement):
             models, _, poses = self.placed(frame)
             pieces = np.concatenate([np.arange(self._chunks), self._chunks + models])
             views = self.ego(frame) @ mount, intrinsics, exposure
-            self._packed.draw(pieces, poses, views, self._sky, own, far_m=self._far_m, haze=self._haze)
+            self._packed.draw(pieces, poses, views, own, far_m=self._far_m, haze=self._haze)
         return torch.from_numpy(images).flatten(0, 1)

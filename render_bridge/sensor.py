@@ -191,19 +191,10 @@ class SplatSensor:
                 prepared = self._cache.resident(key)
                 for first in range(0, len(numbered), at_once):
                     rows, batch = map(list, zip(*numbered[first : first + at_once], strict=True))
-                    intrinsics[rows], mounts[rows], exposure = calibration = prepared.calibration(
-                        batch, cameras
-                    )
-                    if isinstance(prepared, PackedScene):
-                        drawn = prepared.draw(batch, cameras, calibration)
-                    else:
-                        views = [view for frame in batch for view in prepared.views(frame, cameras)]
-                        drawn = draw(
-                            views, prepared.sky, exposure, width=cameras.width, height=cameras.height
-                        )
-                    drawn = with_noise(
-                        drawn, key.look, itertools.product((one.tick for one in batch), cameras.names)
-                    )
+                    calibration = prepared.calibration(batch, cameras)
+                    intrinsics[rows], mounts[rows], _ = calibration
+                    shots = itertools.product((frame.tick for frame in batch), cameras.names)
+                    drawn = with_noise(_drawn(prepared, batch, cameras, calibration), key.look, shots)
                     images[rows] = self._finished(drawn).unflatten(0, (len(rows), -1))
         except torch.OutOfMemoryError as error:
             raise InputError(
@@ -250,6 +241,15 @@ def draw(
         matrices = colours.new_tensor(exposure).reshape(-1, 1, 1, 3, 4)
         colours = sum((colours[..., i, None] * matrices[..., i, :3] for i in range(3)), matrices[..., 3])
     return (255 * colours.clamp_(0, 1)).to(torch.uint8)  # truncated, as in the release
+
+
+def _drawn(
+    prepared: Prepared, frames: Sequence[Frame], cameras: Cameras, calibration: tuple[np.ndarray, ...]
+) -> UInt8[Tensor, "views height width 3"]:
+    if isinstance(prepared, PackedScene):
+        return prepared.draw(frames, cameras, calibration)
+    views = [view for frame in frames for view in prepared.views(frame, cameras)]
+    return draw(views, prepared.sky, calibration[2], width=cameras.width, height=cameras.height)
 
 
 def _through_jpeg(image: UInt8[np.ndarray, "height width 3"]) -> UInt8[np.ndarray, "height width 3"]:

@@ -16,7 +16,8 @@ of splat i blends them front to back:
 It skips an alpha below 1/255, and stops when the product falls to 1e-4. `cpu.py` and `cuda.py` both do this.
 
 An antialiased view adds 0.1 in place of 0.3, and multiplies o by sqrt(det(Sigma' - 0.1 I) / det Sigma').
-`differentiable.py` draws the same images, and gives their gradients.
+`differentiable.py` draws the same images, and gives their gradients. `packed.py` draws those of plain colours
+on a CPU, and skips what is hidden.
 """
 
 from collections.abc import Sequence

@@ -39,7 +39,7 @@ def finish(
     spare: Array,
     image: Array,
 ) -> None:
-    """Write a window of the image. `poses` holds the camera's alone."""
+    """Write a window of the image. The first of `poses` is the camera's."""
     (left, top, width, height), to_world = window, pose_of(poses, 0)[0]
     for row in range(-(-height // HEIGHT)):
         for column in range(-(-width // WIDTH)):

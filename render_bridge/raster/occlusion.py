@@ -27,6 +27,7 @@ from render_bridge.raster.lanes import (
     minimum,
     mix,
     plus,
+    prefetch,
     repeat,
     scaled,
     sqrt,
@@ -47,7 +48,8 @@ from render_bridge.raster.views import MAX_SIGMAS, NEAR_M
 
 GROUP = 32  # Gaussians
 AXES, OPACITY, COLOUR, FIELDS = 3, 12, 13, 16  # after the mean: three scaled axes, opacity and colour
-BOUNDS = 9
+BOUNDS = 9  # of a group, on each axis: the middle of its means, half their extent, and the largest sigma
+_LINE = 16  # values in a line of the cache
 _PIECE, _RUN = tiles.DEPTH + 1, tiles.DEPTH + 2  # a group's last columns
 # Positive floats sort as their bits do. The upper bits are the slab, and the rest are sorted in three digits.
 _SLAB_SHIFT, _DIGIT_BITS = 20, 7
@@ -106,15 +108,22 @@ def blend(
         group = lists[_FIRST_GROUP, slab]
         while group:
             if tiles.shows(work.tiles, work.group_bits, group):
-                first = (int(work.groups[group, _RUN]) * LANES + group % LANES) * (GROUP // LANES)
+                first, coming = _first_block(work, group), _first_block(work, lists[_NEXT_GROUP, group])
                 pose, begin = pose_of(work.poses, int(work.groups[group, _PIECE])), count
                 for block in range(first, first + GROUP // LANES):
+                    for line in range(0, FIELDS * LANES, _LINE):
+                        prefetch(table, (coming + block - first) * FIELDS * LANES + line)
                     count += LANES * _project(table, block, pose, lens, window, air, work, count)
                 for block in range(begin, count, LANES):
                     _enlist(work.splat_bits, block, work, _FIRST_SPLAT)
             group = lists[_NEXT_GROUP, group]
         if lists[_FIRST_SPLAT, slab]:
             tiles.blend(work.tiles, work.splats, work.splat_bits, work.keys[1], _sort(slab, work))
+
+
+@helper
+def _first_block(work: Work, group: int) -> int:
+    return (int(work.groups[group, _RUN]) * LANES + group % LANES) * (GROUP // LANES)
 
 
 @helper

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numba
 import numpy as np
 from jaxtyping import Float, Int, UInt8
+from torch import Tensor
 
 from render_bridge.gaussians import SH_DC, Gaussians
 from render_bridge.raster import occlusion, tiles
@@ -36,9 +37,10 @@ class Packed:
     bounds: Float[np.ndarray, "runs bounds 8"]  # of each group
     starts: Int[np.ndarray, " pieces+1"]  # the first run of each piece, and the end of the last
     spheres: Spheres
+    sky: Float[np.ndarray, "rows columns 3"]  # with a spare row, into which a vector may reach
 
     @classmethod
-    def of(cls, gaussians: Gaussians, ranges: Int[np.ndarray, "pieces 2"]) -> "Packed":
+    def of(cls, gaussians: Gaussians, ranges: Int[np.ndarray, "pieces 2"], sky_atlas: Tensor) -> "Packed":
         """The ranges follow each other from the first Gaussian to the last. Only degree 0 is kept."""
         means, quats, scales, opacities, harmonics = (values.numpy() for values in vars(gaussians).values())
         lengths, spheres = ranges[:, 1] - ranges[:, 0], np.zeros((len(ranges), 5))
@@ -48,7 +50,8 @@ class Packed:
         bounds = np.full((starts[-1], BOUNDS, LANES), np.nan, np.float32)
         colours = (SH_DC * harmonics[:, 0] + 0.5).clip(0, 1)
         _fill((means, quats, scales, opacities, colours), ranges, starts, spheres, table, bounds)
-        return cls(table, bounds, starts, spheres)
+        sky = np.pad(sky_atlas.permute(1, 2, 0).numpy(), [(0, 1), (0, 0), (0, 0)])
+        return cls(table, bounds, starts, spheres, np.ascontiguousarray(sky))
 
     @property
     def bytes(self) -> int:
@@ -60,7 +63,6 @@ class Packed:
         pieces: Int[np.ndarray, " count"],
         poses: Poses,
         cameras: tuple[Poses, Float[np.ndarray, "views 3 3"], Float[np.ndarray, "views 3 4"]],
-        sky: Float[np.ndarray, "rows columns 3"],
         images: UInt8[np.ndarray, "views height width 3"],
         *,
         far_m: float = np.inf,
@@ -69,27 +71,28 @@ class Packed:
         """Write finished images, as `sensor.draw` gives them. Threads share out windows of them.
 
         `poses` are those of the last pieces; the ones before stand where they are. `cameras` are poses,
-        intrinsics and colour corrections. `sky` is the atlas, with a spare row at its end.
+        intrinsics and colour corrections.
         """
         _, height, width, _ = images.shape
         colour, length_m = haze or _CLEAR
         air, runs = (*colour, 1 / length_m, far_m), int((self.starts[pieces + 1] - self.starts[pieces]).sum())
-        cameras = tuple(np.ascontiguousarray(values, float) for values in cameras)  # type: ignore[assignment]
+        mounts, lenses, exposures = (np.ascontiguousarray(values, float) for values in cameras)
         bodies = np.concatenate([np.eye(4)[None], poses])
-        to_camera = np.linalg.inv(cameras[0])[:, None] @ bodies
+        to_camera = np.linalg.inv(mounts)[:, None] @ bodies
         corners = range(len(images)), range(0, width, WINDOW[0]), range(0, height, WINDOW[1])
         windows = list(itertools.product(*corners))
 
         def task(number: int) -> None:
             view, left, top = windows[number]
-            to_world, intrinsics, exposure = (values[view] for values in cameras)
-            (fx, _, cx), (_, fy, cy), _ = intrinsics.tolist()
+            (fx, _, cx), (_, fy, cy), _ = lenses[view].tolist()
             lens = Optics(fx, fy, cx, cy, float(width), float(height), float(height), BLUR_PX2, 0.0)
             window = left, top, min(width - left, WINDOW[0]), min(height - top, WINDOW[1])
             scene = self.table, self.bounds, self.starts, self.spheres
             work = _work(len(pieces), runs)
             occlusion.blend(scene, pieces, to_camera[view], lens, window, air, work)
-            finish(work.tiles, window, lens, to_world[None], sky, exposure, work.spare, images[view])
+            finish(
+                work.tiles, window, lens, mounts[view:], self.sky, exposures[view], work.spare, images[view]
+            )
 
         share_out(task, len(windows))
 
@@ -110,7 +113,7 @@ def _work(pieces: int, runs: int) -> occlusion.Work:
             new("keys", 2, runs * _RUN, dtype=np.uint64),
             tiles.Tiles(
                 new("values", tiles.VALUES),
-                new("running", 2 * tiles.SIDE, dtype=np.uint64),
+                new("running", tiles.SIDE + 1, dtype=np.uint64),
                 new("centres", 2 * tiles.SIDE, LANES),
                 new("pairs", tiles.MAX_PAIRS, dtype=np.uint64),
                 new("alphas", tiles.MAX_PAIRS, LANES),
@@ -129,7 +132,6 @@ def _fill(
     table: np.ndarray,
     bounds: np.ndarray,
 ) -> None:
-    """A group's bounds on each axis: the middle of its means, half their extent, and the largest sigma."""
     means, quats, scales, opacities, colours = gaussians
     for piece in range(len(ranges)):
         first, stop = ranges[piece, 0], ranges[piece, 1]

@@ -54,7 +54,7 @@ class Tiles(NamedTuple):
     """One thread's memory for pixels."""
 
     values: Array
-    running: Array  # uint64 [SIDE + 2]. The row SIDE never runs
+    running: Array  # uint64 [SIDE + 1]. The last row never runs
     centres: Array  # of the pixels: x for each column of tiles, then y for each row
     pairs: Array  # uint64: the splat, then six bits each for the tile's row and column
     alphas: Array  # of each pair
@@ -131,8 +131,8 @@ def blend(tiles: Tiles, splats: Array, bits: Array, keys: Array, count: int) -> 
     for member in range(count):
         i = keys[member] & uint64(2**32 - 1)
         columns, top, last = _reach(bits, i)
-        for row in range(top, max(last, top + 2) + 1):  # loops of one length are predicted
-            wanted = tiles.running[row] & columns * uint64(row <= last)
+        for row in range(top, last + 1):
+            wanted = tiles.running[row] & columns
             name = uint64(i) << uint64(12) | uint64(row * SIDE)
             while True:
                 for _ in range(2):  # enough for most splats
