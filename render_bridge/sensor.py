@@ -132,8 +132,9 @@ class SplatSensor:
             "fixer": fixer,
             "benchmark_fixer": self._fixer is not None and self._fixer.is_benchmark,
             "jpeg": self._jpeg,
+            "look_seed": self._look_seed,
             "device": self.device.type,
-        } | ({} if self._look_seed is None else {"look_seed": self._look_seed})
+        }
 
     def checksum(self, scene: str) -> dict[str, Any] | None:
         """An MD5 of all the files that a scene is drawn from, and whether they are those of the download."""

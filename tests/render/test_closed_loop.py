@@ -133,7 +133,7 @@ def test_a_folder_keeps_its_look_and_render_shows_that_look(scene, tmp_path):
     oj.evaluate(watcher, scene, sensor=SplatSensor(look_seed=3), out=out, **ALONE)
     assert oj.load_results(out).summary["sensor"][0] == "schematic splats, look seed 3"
     for seed in 4, None:
-        with pytest.raises(oj.InputError, match="look seed 3"):
+        with pytest.raises(oj.InputError, match="look_seed: 3, not"):
             oj.evaluate(Watcher(ticks=3), scene, sensor=SplatSensor(look_seed=seed), out=out, **ALONE)
     oj.save_scene(scene, file := tmp_path / "bend.scene.npz")
     options = ["--results", str(out), "--scale", "0.025", "--ticks", "2", "--out", str(tmp_path)]

@@ -60,9 +60,9 @@ def test_a_small_image_shows_a_red_light_a_lead_car_and_the_lines(seed):
     assert min(across[38:50].max(), across[70:82].max()) > across[55:65].mean() + 15
 
 
-def test_only_a_varied_look_is_in_the_settings():
+def test_the_settings_name_the_look():
     plain, varied = (SplatSensor(look_seed=seed).settings() for seed in (None, 0))
-    assert "look_seed" not in plain and plain["name"] == "schematic splats"
+    assert plain["look_seed"] is None and plain["name"] == "schematic splats"
     assert varied == plain | {"name": "schematic splats, look seed 0", "look_seed": 0}
 
 

@@ -18,7 +18,7 @@ from tests.render import plain
 
 
 def assert_alike(images, expected):
-    """A rare value differs by more, where rounding swaps two splats of all but the same depth."""
+    """A rare value differs by more, where a splat lies within rounding of a threshold."""
     off = np.abs(np.asarray(images, int) - np.asarray(expected))
     assert off.mean() < 0.03 and (off > 1).mean() < 1e-4
 
