@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from odyssey_jax.editing.actors import ADDED, MOVED
 from odyssey_jax.engine.sensor import Frame
 from odyssey_jax.errors import InputError, naming
 from odyssey_jax.geometry import polyline
@@ -45,7 +46,7 @@ class Placement:
             [actor.static or actor.fitted or actor.model in self._shaped for actor in self._actors], bool
         )
         # An edit has taken these from where they were reconstructed, so no stored pose is theirs.
-        self._edited = np.isin([track.id for track in scene.tracks], scene.provenance.get("moved", []))
+        self._edited = np.isin([track.id for track in scene.tracks], scene.provenance.get(MOVED, []))
         self._parked = [
             index
             for index, actor in enumerate(self._actors)
@@ -153,7 +154,7 @@ def _check_match(gaussians: GaussianScene, scene: Scene) -> None:
     gaps = gaussians.drive[:, :2, 3] + gaussians.anchor - rear_axle(scene) - origin(scene)
     if not (gap := np.median(np.linalg.norm(gaps, axis=1))) <= SAME_DRIVE_M:
         raise InputError(f"{other}: their drive lies {gap:,.0f} m from its own")
-    added = set(scene.provenance.get("added", ()))
+    added = set(scene.provenance.get(ADDED, ()))
     theirs, own = gaussians.actors.keys() - added, {track.id for track in scene.tracks} - added
     if theirs and own and not theirs & own:
         raise InputError(f"{other}: they share no actor with it")

@@ -136,7 +136,7 @@ def blend(tiles: Tiles, splats: Array, bits: Array, keys: Array, count: int) -> 
             name = uint64(i) << uint64(12) | uint64(row * SIDE)
             while True:
                 for _ in range(2):  # enough for most splats
-                    tiles.pairs[uint64(listed)] = name | trailing_zeros(wanted)
+                    tiles.pairs[uint64(listed)] = name | trailing_zeros(wanted)  # type: ignore[call-arg]
                     listed, wanted = listed + (wanted != 0), wanted & (wanted - uint64(1))
                 if not wanted:
                     break
@@ -173,12 +173,12 @@ def _add(tiles: Tiles, splats: Array, pair: Any, alpha: Lanes) -> None:
 
 
 @helper
-def _parts(pair: Any) -> tuple[Any, int, int]:
+def _parts(pair: Any) -> tuple[Any, Any, Any]:
     return pair >> uint64(12), np.int64(pair) >> 6 & SIDE - 1, np.int64(pair) & SIDE - 1
 
 
 @helper
-def _reach(bits: Array, i: int) -> tuple[Any, int, int]:
+def _reach(bits: Array, i: int) -> tuple[Any, Any, Any]:
     """A bit for each column of tiles, the first row and the last."""
     columns = ~uint64(0) >> uint64(bits[i, _NARROWING] & SIDE - 1) << uint64(bits[i, _LEFT] & SIDE - 1)
     return columns, np.int64(bits[i, _TOP]) & 0xFF, np.int64(bits[i, _LAST]) & 0xFF

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch.nn.functional import normalize
 
+from odyssey_jax.editing.actors import ADDED
 from odyssey_jax.geometry import polyline
 from odyssey_jax.scene.types import Light, Scene
 from odyssey_jax.world.log_table import origin, rear_axle
@@ -68,7 +69,7 @@ def gaussians_in(look: Look, scene: Scene, scenery: Gaussians | None = None) -> 
 
 def with_added_actors(gaussians: GaussianScene, scene: Scene) -> GaussianScene:
     """With a schematic model for each actor that was added to the scene after its Gaussians were made."""
-    ids = set(scene.provenance.get("added", ())) - gaussians.actors.keys()
+    ids = set(scene.provenance.get(ADDED, ())) - gaussians.actors.keys()
     added = [track for track in scene.tracks if track.id in ids]
     actors = {track.id: Actor(index) for index, track in enumerate(added, len(gaussians.models))}
     return replace(
