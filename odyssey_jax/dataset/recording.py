@@ -199,9 +199,8 @@ def _written(
         return outcome
     end, steps = End(int(outcome.trace.end)), int(outcome.trace.steps)
     if driven is None or (end == End.MODEL_FAIL and not driven.timed_out):
-        return spec.failure or Failure(
-            "model_fail", f"a plan at tick {steps} is not finite, or absurdly large"
-        )
+        absurd = Failure("model_fail", f"a plan at tick {steps} is not finite, or absurdly large")
+        return spec.failure or absurd
     if not (samples := worth_keeping(driven.samples, outcome.trace.clearance_m, run.sampling.thin_waits)):
         return Failure(EMPTY, f"it ended at tick {steps}, with no sample to keep")
     about = {"format_version": FORMAT_VERSION, "end": "duration" if driven.timed_out else end.name.lower()}
@@ -228,12 +227,8 @@ def _complete(key: EpisodeKey, out: Path) -> dict[str, Any]:
 
 
 def _failed(key: EpisodeKey, failure: Failure) -> dict[str, Any]:
-    return key._asdict() | {
-        "status": failure.status,
-        "rows": 0,
-        "end": "",
-        "reason": redacted(failure.reason),
-    }
+    reason = redacted(failure.reason)
+    return key._asdict() | {"status": failure.status, "rows": 0, "end": "", "reason": reason}
 
 
 def _note_what_varies(run: Run, manifest: folder.Manifest, out: Path) -> None:

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import odyssey_jax as oj
+from odyssey_jax import dataset
 from odyssey_jax.campaign.frames import logged_frames
 from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.script import beside_the_log
+from odyssey_jax.scene.span import rear_axle
 
 HERE = Path(__file__).parent
 
@@ -36,6 +38,15 @@ def test_results_of_format_1(tmp_path):
     assert results.summary["RouteDS"][0] == pytest.approx(results.runs["RouteDS"][0] / 2, abs=1e-4)
     assert 100 * results.events["factor"].prod() == pytest.approx(results.runs["RouteDS"][0], abs=1e-3)
     assert len(results.drive(results.runs["scene"][0])) == results.runs["steps"][0] + 1
+
+
+def test_a_data_set_of_format_1():
+    rows = dataset.read(HERE / "dataset_1")
+    (scene,) = oj.load_scenes(HERE / "scene_1.scene.npz")
+    assert rows["tick"].tolist() == [15, 20] and set(rows["scene"]) == {scene.name}
+    assert rows["images"].shape == (2, 3, 22, 38, 3) and rows["plan"].shape == (2, 8, 3)
+    np.testing.assert_allclose(rows["pose"][0, :2], rear_axle(scene.ego)[15], atol=0.5)
+    assert (rows["bev_bits"][:, 95, 64] & 1).all()  # the ego is on the road
 
 
 def picture_of(version):
