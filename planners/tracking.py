@@ -80,7 +80,8 @@ def trajectory(
     accel: Values,
     curvature: Values,
     *,
-    max_jerk: Values | float = 3.0,
+    max_jerk: Values | float,
+    max_lead: Values | float = MAX_LEAD_RAD,
 ) -> Plan:
     """The poses at `travel` [m] along a path, adjusted so that the LQR commands what it would for `arc`.
 
@@ -89,7 +90,7 @@ def trajectory(
 
     - The poses move along the path until the speed that the LQR aims at is right. No plan that only goes
       forwards brakes harder than speed / `SPEED_LEAD_S`. For more, the third pose lies behind the second.
-    - The first headings turn towards those of the arc, by at most `MAX_LEAD_RAD`.
+    - The first headings turn towards those of the arc, by at most `max_lead` [rad].
     """
     aim = _speed_to_aim_at(obs, accel, max_jerk)
     speeds = jnp.diff(travel, prepend=0) / PLAN_DT
@@ -101,7 +102,7 @@ def trajectory(
     steered = jnp.maximum(travel[1], STEERED_M)
     near = jnp.minimum(travel, steered)
     lead = jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE) * near - path.sample(path.heading, near)
-    heading += jnp.clip(lead, -MAX_LEAD_RAD, MAX_LEAD_RAD) * jnp.clip(1.5 - travel / steered / 2, 0, 1)
+    heading += jnp.clip(lead, -max_lead, max_lead) * jnp.clip(1.5 - travel / steered / 2, 0, 1)
 
     cos, sin = direction(heading - jnp.diff(heading, prepend=0) / 2)
     forward = jnp.diff(x, prepend=0) * cos + jnp.diff(y, prepend=0) * sin

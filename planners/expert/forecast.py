@@ -30,6 +30,7 @@ MOVING_MPS, JITTER_MPS = 0.3, 1.5
 SMOOTHING = 0.3  # the weight of one tick in an estimate of acceleration or yaw rate
 ACCEL_RANGE_MPS2 = -4.0, 2.0
 ACCEL_FOR_S = 2.5
+FIRST_SIGHT_MPS2 = -2.0
 TURN_FOR_M, TURN_FOR_S = 6.0, 2.0  # a turn is expected to fade over this distance plus this much driving
 MAX_CURVATURE = 0.12  # 1/m
 DRIFT_FOR_S = 2.0  # a drift across a lane is expected to go on for this long
@@ -116,6 +117,18 @@ def track(before: Tracks, obs: Observation, yaw_rate: Values) -> Tracks:
         accel=smoothed(last.accel, jnp.clip((speed - last.speed) / DT, *ACCEL_RANGE_MPS2)),
         yaw_rate=smoothed(last.yaw_rate, wrap(heading - last.heading) / DT),
     )
+
+
+def wary_of_new(tracks: Tracks, before: Tracks, obs: Observation) -> Tracks:
+    """One sight of a vehicle ahead says nothing of its acceleration, so it is taken to be braking.
+
+    That lasts for one tick in closed loop. But a plan that is made only once has no later tick to mend it.
+    """
+    assert obs.actors is not None and obs.actors_kind is not None
+    new = jnp.max(jnp.where(before.id[:, None] == tracks.id[None], 1, 0), axis=0) == 0
+    ahead = (obs.actors[:, 0] > FRONT_M) & (jnp.abs(obs.actors[:, 2]) < np.arccos(SAME_WAY_COS))
+    doubtful = new & ahead & (obs.actors_kind == ActorKind.VEHICLE)
+    return tracks._replace(accel=jnp.where(doubtful, FIRST_SIGHT_MPS2, tracks.accel))
 
 
 def predict(tracks: Tracks, obs: Observation, lanes: Lane) -> tuple[Forecast, Place]:

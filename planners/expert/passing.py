@@ -29,6 +29,8 @@ ROW_GAP_M = 12.0  # obstacles with less room between them form a row, and are pa
 ROW_LINKS = 4  # so many gaps of a row are followed
 JUTTING_M = 1.3  # what has its centre farther from the centreline only juts into the lane
 ROOM_M = 0.15, 0.6  # the least and the wanted room to either side
+SWING_M2 = 5.0  # times the curvature: by so much two bodies come nearer in a bend
+TURN_CURVATURE = 0.03  # 1/m
 WAIT_S, QUEUE_WAIT_S = 2.5, 15.0
 QUEUE_M = 20.0  # a row that is longer than this, or that ends this near a junction, may be a queue
 PULLING_OUT_MPS2 = 1.3
@@ -59,7 +61,13 @@ def find_detour(
     start = jnp.min(jnp.where(in_lane, near, NOWHERE_M))
     waiting = (waited_s > 0) | (obs.speed < MOVING_MPS)  # as before a junction that the row stands in
     in_sight = start < LOOK_M + LOOK_S * obs.speed + QUEUE_M * waiting
-    ego_aside = -lane.path.y[0]
+    ego_aside, bend = (
+        -lane.path.y[0],
+        lane.path.sample(lane.curvature, jnp.maximum(start, 0) + EGO_LENGTH_M / 2),
+    )
+    in_junction = jnp.where(
+        lane.in_junction, start < QUEUE_M, (lane.junction[0] < start) & (start < lane.junction[1])
+    )
 
     def on(side: Values) -> tuple[Detour, Values, Array]:
         aside = side * place.aside
@@ -69,10 +77,12 @@ def find_detour(
         row &= near < end
         opposite = standing & ~row & (aside > 0) & (near < end + FRONT_M) & (far > start - EGO_LENGTH_M)
         inner = jnp.max(jnp.where(row, aside + half_width, -EGO_WIDTH_M)) + EGO_WIDTH_M / 2
+        inner += SWING_M2 * jnp.abs(bend)
         outer = jnp.min(jnp.where(opposite, aside - half_width, NOWHERE_M)) - EGO_WIDTH_M / 2
         room = jnp.minimum((outer - inner) / 2, ROOM_M[1])
         offset = inner + room
         on_road, with_traffic = _ground(obs, lane, start, side * (inner + EGO_WIDTH_M / 2 + ROOM_M[0]))
+        on_road |= in_junction & (side * bend < -TURN_CURVATURE)  # between the connectors, outside a turn
         crosses = (offset > lane.slack_m + PASSING_M) & (side * ego_aside < COMMITTED_M)
         busy = crosses & _is_busy(forecast, place, half_width, side * offset, end, obs.speed)
         is_open = jnp.any(row & (near <= start)) & (room >= ROOM_M[0]) & on_road & ~busy

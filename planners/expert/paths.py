@@ -28,7 +28,7 @@ from planners.expert.parameters import Style
 
 LANES = 3  # the nearest three are the ego's own and its neighbours
 NOWHERE_M = 1e3
-NUDGE_RANGE_M = 0.4, 0.9
+NUDGE_RANGE_M, LANE_EDGE_M = (0.3, 0.9), 0.3  # the second is kept from the lane's edge
 ON_LANE_M = 1.2  # a signal is a lane's if both its ends are this near the centreline
 FIRM_BRAKING_MPS2, REACTION_S = 3.2, 0.7  # fit the controller's shortest comfortable stop
 YELLOW_OVERRUN_M = 2.0  # how far the bumper may come to rest past the line
@@ -130,7 +130,7 @@ def _read_lane(
         path=path,
         curvature=curvature,
         top_speed=top_speed,
-        slack_m=jnp.clip((width[0] - EGO_WIDTH_M) / 2 - 0.1, *NUDGE_RANGE_M),
+        slack_m=jnp.clip((width[0] - EGO_WIDTH_M) / 2 - LANE_EDGE_M, *NUDGE_RANGE_M),
         line=line,
         stop=jnp.minimum(line, jnp.where(due > 0, wait, NOWHERE_M)),
         junction=jnp.where(entry < len(mask), GUIDE_STEP_M * (jnp.stack([entry, exit_]) - 0.5), NOWHERE_M),

@@ -44,12 +44,13 @@ from planners.expert.forecast import (
     no_tracks,
     predict,
     track,
+    wary_of_new,
 )
 from planners.expert.parameters import Costs, Style
 from planners.expert.passing import find_detour
 from planners.expert.paths import NOWHERE_M, Aim, Lane, lag_compensated, path_into, read_lanes
 from planners.expert.speeds import HALT_S, SPEED_POLICIES, SpeedPolicy, roll_out_all
-from planners.tracking import PLAN_TIMES, trajectory
+from planners.tracking import MAX_LEAD_RAD, PLAN_TIMES, trajectory
 
 # Which of the nearest lanes each path leads into, and to which side of its centreline.
 PATH_LANES, PATH_SIDES = np.array([0, 0, 0, 1, 2, 0]), np.array([0, 1, -1, 0, 0, 0], np.float32)
@@ -58,8 +59,10 @@ NEXT_LANE_M = 1.5, 5.6  # a lane between these distances aside is the next one
 SHORT_LANE_M = 30.0  # a lane that ends sooner is not worth moving into
 URGENT_M = 120.0  # a lane that ends this soon doubles the cost of being in it
 JUNCTION_CHANGE = 4.0  # times the cost of a lane change elsewhere
+DETOUR_NUDGES = 3.0  # the widest detour costs as much as so many nudges, and more than a lane change
 TOUCH_M = 0.1
 BOUNCE_MPS2 = 1.0
+SWERVE_LEAD_RAD = 0.5  # in place of `MAX_LEAD_RAD` on a detour, which may need full lock from a standstill
 GRACE_M = 2.0  # how far the bumper may come to rest within a junction
 ROLLING_MPS = 2.0  # an ego that is slower than this may be about to stand
 STANDING_MPS = 0.05  # an ego that is faster than this can be at fault
@@ -74,6 +77,7 @@ class Memory(NamedTuple):
     lane_y: Float[Array, ""]  # how far to the left the lane lay that the ego was heading for [m]
     braked_hard: Bool[Array, ""]  # whether the best proposal braked hard
     waited_s: Float[Array, ""]  # behind what stands in the lane
+    passing: Bool[Array, ""]  # whether the best proposal went round it
 
 
 class Reasons(NamedTuple):
@@ -115,7 +119,7 @@ class Expert(Planner):
 
     @single_precision
     def init(self, key: PRNGKeyArray) -> Memory:
-        return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False), jnp.zeros(()))
+        return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False), jnp.zeros(()), jnp.array(False))
 
     def plan(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan]:
         return self._choose(memory, obs)[:2]
@@ -138,7 +142,12 @@ class Expert(Planner):
     def _best_proposal(self, memory: Memory, obs: Observation) -> Choice:
         yaw_rate = ego_yaw_rate(obs)
         tracks, lanes = track(memory.tracks, obs, yaw_rate), read_lanes(obs, self.style)
-        forecast, places = predict(tracks, obs, lanes)
+        # In the middle of a pass, the next lane may be the nearest.
+        swaps = (
+            memory.passing & (jnp.argmin(jnp.abs(lanes.path.y[:2, 0] - memory.lane_y)) == 1) & lanes.exists[1]
+        )
+        lanes = stored(take(lanes, jnp.where(swaps, np.array([1, 0, 2]), np.arange(3))))
+        forecast, places = predict(wary_of_new(tracks, memory.tracks, obs), obs, lanes)
         own_lane, own_place = take((lanes, places), 0)
         detour, waited_s = find_detour(obs, own_lane, forecast, own_place, memory.waited_s, self.style)
         lanes, places = stored(take((lanes, places), PATH_LANES))
@@ -177,7 +186,9 @@ class Expert(Planner):
         bounces = obs.acceleration[0] < -obs.speed / HALT_S - BOUNCE_MPS2
         jerk = policy._replace(hard=(policy.hard * memory.braked_hard > 0) | bounces).jerk
         best, travel = take(paths, path), jnp.interp(PLAN_TIMES, TIMES, motions.arc[path, row])
-        plan = trajectory(obs, best, travel, accel[path, row, 0], curvature, max_jerk=jerk)
+        passing = jnp.asarray(IS_DETOUR)[path]
+        lead = jnp.where(passing, SWERVE_LEAD_RAD, MAX_LEAD_RAD)
+        plan = trajectory(obs, best, travel, accel[path, row, 0], curvature, max_jerk=jerk, max_lead=lead)
         poses = jnp.stack([best.sample(values, travel) for values in (best.x, best.y, best.heading)], axis=1)
         xy = jnp.stack([paths.x, paths.y], axis=-1)
         ends = jax.vmap(Path.sample)(paths, xy, motions.arc[..., -1])
@@ -193,7 +204,7 @@ class Expert(Planner):
             paths=Lines(xy[:, SHOWN_POINTS], cost.min(axis=1), is_open),
             proposals=Points(ends, cost, is_open[:, None]),
         )
-        memory = Memory(tracks, lane_y[path], policy.hard > 0, waited_s)
+        memory = Memory(tracks, lane_y[path], policy.hard > 0, waited_s, passing)
         return Choice(memory, plan, poses, lax.stop_gradient(reasons))
 
     def _collision_cost(self, path: Path, motion: Motion, forecast: Forecast) -> Values:
@@ -229,7 +240,12 @@ class Expert(Planner):
         change = costs.lane_change * jnp.where(lane.in_junction, JUNCTION_CHANGE, 1.0)
         cut_in = costs.cut_in * (cutting_in & (jnp.abs(lane.path.y[0]) > EGO_WIDTH_M))
         wrong_lane = costs.wrong_lane * urgency * lane.changes_due
-        return wrong_lane + change * changes + cut_in + costs.nudge * jnp.abs(aside) / lane.slack_m
+        return (
+            wrong_lane
+            + change * changes
+            + cut_in
+            + costs.nudge * jnp.minimum(jnp.abs(aside) / lane.slack_m, DETOUR_NUDGES)
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)
