@@ -1,7 +1,7 @@
 """Parse the command line and run one command.
 
 A command is a module with a `run` function that returns the exit code. It imports what it needs
-inside `run`, so that `--help` loads no JAX. Other packages add theirs as entry points.
+inside `run`, so that `--help` loads no JAX. Other packages add theirs as entry points. A name may have two words.
 """
 
 import importlib.metadata
@@ -36,11 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with stopping.stoppable(whole_process=argv is None):
             added = importlib.metadata.entry_points(group=ENTRY_POINTS)
+            commands = COMMANDS | {entry.name: load_entry(entry) for entry in added}
+            words = list(sys.argv[1:] if argv is None else argv)
+            if " ".join(words[:2]) in commands:
+                words[:2] = [" ".join(words[:2])]
             return tyro.extras.subcommand_cli_from_dict(
-                COMMANDS | {entry.name: load_entry(entry) for entry in added},
+                commands,
                 prog="odyssey",
                 description="Closed-loop evaluation of driving planners over long routes.",
-                args=argv,
+                args=words,
             )
     except (InputError, OSError) as error:
         print(f"odyssey: {error}", file=sys.stderr)

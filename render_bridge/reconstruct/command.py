@@ -3,7 +3,7 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -40,8 +40,7 @@ def run(
         maps: Likewise, the folder of nuPlan's maps.
         overwrite: Begin anew, in place of whatever reconstruction the folder holds.
     """
-    if not (match := re.fullmatch(r"([0-9]*):([0-9]*)", frames.strip())):
-        raise InputError(f"--frames is START:STOP, such as 32:72, not {frames!r}")
+    part = part_of_log(frames, cameras)
     from render_bridge import reconstruct_log  # first, since it names an extra that is missing
 
     # isort: split
@@ -51,12 +50,11 @@ def run(
         read_log(log, sensors=sensors, maps=maps),
         out,
         scale=scale,
-        frames=slice(*(int(part) if part else None for part in match.groups())),
-        cameras=None if cameras is None else list(dict.fromkeys(map(str.strip, cameras.split(",")))),
         hold_out=hold_out,
         minutes=minutes,
         steps=steps,
         overwrite=overwrite,
+        **part,
     )
     print(f"{made.gaussians} has had {made.steps:,} steps, in {made.seconds:,.0f} s. Look at {made.page}")
     if len(made.quality):
@@ -66,3 +64,21 @@ def run(
         folder = shlex.quote(str(made.folder))
         print(f"Drive in it: odyssey eval {folder} --gaussians {folder} --planner camera")
     return 0
+
+
+def part_of_log(frames: str, cameras: str | None) -> dict[str, Any]:
+    """The keywords of `SensorLog.select`, from --frames and --cameras."""
+    if not (match := re.fullmatch(r"([0-9]*):([0-9]*)", frames.strip())):
+        raise InputError(f"--frames is START:STOP, such as 32:72, not {frames!r}")
+    return {
+        "frames": slice(*(int(part) if part else None for part in match.groups())),
+        "cameras": names(cameras),
+    }
+
+
+def names(listed: str | None) -> list[str] | None:
+    """
+    >>> names("left, right,left")
+    ['left', 'right']
+    """
+    return None if listed is None else list(dict.fromkeys(map(str.strip, listed.split(","))))

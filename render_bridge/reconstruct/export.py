@@ -115,10 +115,7 @@ class Painter:
     ) -> UInt8[np.ndarray, "height width 3"]:
         """`left_m` moves the camera to the ego's left. One that was not fitted gets another's colours."""
         scene, lens = self._scene, photo.lens.pinhole(scale or self._fit.settings.scale)
-        (pose,), start_s = self._fit.cameras.poses_of([photo]), self._fit.drive.times_s[0]
-        frame_s = self._fit.log.times_s[self._fit.log.index(photo.frame)]
-        row = int(np.clip(np.rint((frame_s - start_s) / DT), 0, scene.rows - 1))
-        pose[:3, 3] += left_m * scene.drive[row, :3, 1]
+        pose, row, start_s = self.pose(photo, left_m), self._row(photo), self._fit.drive.times_s[0]
         view = View(pose, lens.intrinsics, antialiased=scene.antialiased)
         parts = (
             self._scenery.seen_by(view, lens.width, lens.height),
@@ -129,6 +126,16 @@ class Painter:
         exposure = scene.rig.exposure[row, camera][None]
         images = draw([view._replace(parts=parts)], self._sky, exposure, width=lens.width, height=lens.height)
         return images[0].numpy(force=True)
+
+    def pose(self, photo: Photo, left_m: float = 0.0) -> Pose:
+        """From where `draw` looks: the refined pose, less the fit's anchor."""
+        (pose,) = self._fit.cameras.poses_of([photo])
+        pose[:3, 3] += left_m * self._scene.drive[self._row(photo), :3, 1]
+        return pose
+
+    def _row(self, photo: Photo) -> int:
+        since_s = self._fit.log.times_s[self._fit.log.index(photo.frame)] - self._fit.drive.times_s[0]
+        return int(np.clip(np.rint(since_s / DT), 0, self._scene.rows - 1))
 
     def _actors(self, place: float) -> list[Part]:
         """At a time in rows."""

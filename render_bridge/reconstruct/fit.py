@@ -13,6 +13,7 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.scene.types import AreaKind, Scene
 from render_bridge import sky
 from render_bridge.logs import LogScene, SensorLog, log_drive, log_scene
+from render_bridge.progress import Report
 from render_bridge.raster.blocks import HARMONICS, LOGIT, QUAT, SCALE, Shot
 from render_bridge.raster.differentiable import rasteriser_for
 from render_bridge.raster.views import Poses, View
@@ -45,8 +46,6 @@ LEAST_CONTROL_STEPS = 50
 MOST_PIXELS_A_RETURN = 20
 SKY_TEXEL_PX, SKY_TEXELS = 4.0, (8, 256)
 CURVE_POINTS = 200
-
-Report = Callable[[str, float], None]  # what is going on, and how much of it is done
 
 
 class Fit:

@@ -27,13 +27,39 @@ FORMAT_VERSION = 1  # of the record and of the checkpoint
 SAVE_EVERY_S, SAVING_SHARE = 20.0, 0.01  # the checkpoint is written this often, unless that takes more time
 
 
+class Checkpoint:
+    """The file from which a fit goes on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._saved_at, self._saving_s = path, time.monotonic(), 0.0
+
+    def state(self) -> dict[str, np.ndarray] | None:
+        """None if there is no file."""
+        if not self.path.exists():
+            return None
+        try:
+            with self.path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
+                return dict(arrays)
+        except (zipfile.BadZipFile, EOFError, ValueError) as error:
+            raise InputError(
+                f"{self.path}: truncated or damaged ({error}); delete it to begin anew"
+            ) from error
+
+    def save(self, fit: Fit, *, now: bool = False) -> None:
+        """Write the file if it is due."""
+        if now or time.monotonic() - self._saved_at >= max(SAVE_EVERY_S, self._saving_s / SAVING_SHARE):
+            start = time.monotonic()
+            with replacing(self.path) as file:
+                np.savez(file, allow_pickle=False, **fit.state())
+            self._saved_at = time.monotonic()
+            self._saving_s = self._saved_at - start
+
+
 class Folder:
     """Make it inside `files.locked`."""
 
     def __init__(self, path: Path, log: SensorLog, settings: Settings, *, overwrite: bool) -> None:
-        for name in log.name, *log.cameras:
-            if Path(name).name != name or name in ("", ".."):
-                raise InputError(f"{name!r} cannot be the name of a file: rename that log or camera")
+        check_names(log)
         self.path, self.gaussians, self.scene = path, path / f"{log.name}{SUFFIX}", path / file_name(log.name)
         held_out = [self.held_out(photo) for photo in log.photos if settings.holds_out(photo.frame)]
         files = [
@@ -44,7 +70,7 @@ class Folder:
         self._record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "log": log.name,
-            "log_sha256": _digest(log),
+            "log_sha256": log_digest(log),
             "settings": dataclasses.asdict(settings),
             "files": [file.relative_to(path).as_posix() for file in (*files, *held_out)],
         }
@@ -66,7 +92,7 @@ class Folder:
         for file in [path / QUALITY, *held_out] if self.result and held_out else ():
             if not file.exists():
                 raise InputError(f"{path} holds a finished fit, but {file} is gone: {OVERWRITE}")
-        self._saved_at, self._saving_s = time.monotonic(), 0.0
+        self.checkpoint = Checkpoint(path / CHECKPOINT)
 
     def held_out(self, photo: Photo) -> Path:
         """Where its rendering goes."""
@@ -74,33 +100,18 @@ class Folder:
 
     def state(self) -> dict[str, np.ndarray] | None:
         """Of a fit that was cut short."""
-        if self._stale or not (file := self.path / CHECKPOINT).exists():
-            return None
-        try:
-            with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as arrays:
-                return dict(arrays)
-        except (zipfile.BadZipFile, EOFError, ValueError) as error:
-            raise InputError(f"{file}: truncated or damaged ({error}); delete it to begin anew") from error
+        return None if self._stale else self.checkpoint.state()
 
     def begin(self) -> None:
         """Clear away the fit that is to be overwritten. Until now, bad input has cost nothing."""
-        _remove(self.path, [*self._stale, *(draft.name for draft in self.path.glob(DRAFTS))])
+        remove_files(self.path, [*self._stale, *(draft.name for draft in self.path.glob(DRAFTS))])
         write_file(self.path / RECORD, json.dumps(self._record, indent=1))
-
-    def save(self, fit: Fit, *, now: bool = False) -> None:
-        """Write the checkpoint if it is due."""
-        if now or time.monotonic() - self._saved_at >= max(SAVE_EVERY_S, self._saving_s / SAVING_SHARE):
-            start = time.monotonic()
-            with replacing(self.path / CHECKPOINT) as file:
-                np.savez(file, allow_pickle=False, **fit.state())
-            self._saved_at = time.monotonic()
-            self._saving_s = self._saved_at - start
 
     def finish(self, result: dict[str, Any]) -> None:
         """Note that every file is written."""
         self.result = result
         write_file(self.path / RECORD, json.dumps(self._record | {"result": result}, indent=1))
-        _remove(self.path, [CHECKPOINT])
+        remove_files(self.path, [CHECKPOINT])
 
     def _read_record(self) -> dict[str, Any]:
         """Nothing, unless the file is ours."""
@@ -111,13 +122,21 @@ class Folder:
         return record if isinstance(record, dict) and record.keys() >= self._record.keys() else {}
 
 
-def _remove(folder: Path, names: Iterable[str]) -> None:
+def check_names(log: SensorLog) -> None:
+    """Files are named after a log and its cameras."""
+    for name in log.name, *log.cameras:
+        if Path(name).name != name or name in ("", ".."):
+            raise InputError(f"{name!r} cannot be the name of a file: rename that log or camera")
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Those that lie within the folder, whatever a record says."""
     for file in (folder / name for name in names):
         if file.parent.resolve().is_relative_to(folder.resolve()):
             file.unlink(missing_ok=True)
 
 
-def _digest(log: SensorLog) -> str:
+def log_digest(log: SensorLog) -> str:
     """Of what the log holds, wherever its files lie."""
     digest = hashlib.sha256()
 

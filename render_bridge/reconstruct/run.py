@@ -1,18 +1,15 @@
 """A whole reconstruction: check the log, fit it, and write its folder."""
 
-import contextlib
 import io
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 import torch
 from PIL import Image
-from rich.console import Console
-from rich.progress import Progress
 
 from odyssey_jax.errors import naming
 from odyssey_jax.files import locked, write_file
@@ -21,17 +18,17 @@ from odyssey_jax.sources.reading import warn
 from render_bridge import quality
 from render_bridge.files.archive import read_archive, save_gaussians
 from render_bridge.logs import Photo, SensorLog, check_log, read_log
+from render_bridge.progress import Report, reporting
 from render_bridge.quality.images import pair
 from render_bridge.quality.perceptual import MIN_SIDE
 from render_bridge.reconstruct import page
 from render_bridge.reconstruct.export import Painter, gaussians_of
-from render_bridge.reconstruct.fit import Fit, Report
+from render_bridge.reconstruct.fit import Fit
 from render_bridge.reconstruct.folder import CURVES, PAGE, QUALITY, VIDEO, Folder
 from render_bridge.reconstruct.settings import Settings
 
 # Of `minutes`, this is kept for the files and the metrics; and the steps get half, whatever the rest takes.
 WRITING_S, SCORING_S_A_PIXEL, LEAST_FITTING_SHARE = 10.0, 1e-5, 0.5
-LINE_EVERY_S = 30.0  # of progress, where there is no terminal
 METRICS = ["psnr", "ssim", "lpips"]
 
 
@@ -105,7 +102,7 @@ def reconstruct_log(
                 metric="LPIPS",
                 least=MIN_SIDE,
             )
-    with locked(Path(out)), _reporting(progress) as report:
+    with locked(Path(out)), reporting(progress) as report:
         folder = Folder(Path(out), log, settings, overwrite=overwrite)
         if folder.result is None:
             fit = Fit(log, settings, device=device, state=folder.state(), report=report)
@@ -135,12 +132,12 @@ def _fit_into_minutes(fit: Fit, start: float, held_out: list[Photo]) -> None:
 
 def _fit(fit: Fit, folder: Folder, report: Report) -> None:
     def after_step() -> None:
-        folder.save(fit)
+        folder.checkpoint.save(fit)
         psnr = f", {fit.curves[-1][2]:.1f} dB" if fit.curves else ""
         report(f"Step {fit.steps:,}, {fit.cloud.count:,} Gaussians{psnr}", fit.progress)
 
     fit.run(after_step=after_step)
-    folder.save(fit, now=True)
+    folder.checkpoint.save(fit, now=True)
 
 
 def _write(fit: Fit, folder: Folder, log: SensorLog, held_out: list[Photo], report: Report) -> None:
@@ -169,22 +166,3 @@ def _write(fit: Fit, folder: Folder, log: SensorLog, held_out: list[Photo], repo
     folder.finish(
         {"steps": fit.steps, "seconds": fit.spent_s, "gaussians": fit.cloud.count, "device": fit.device.type}
     )
-
-
-@contextlib.contextmanager
-def _reporting(shown: bool) -> Iterator[Report]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    console, last = Console(stderr=True), time.monotonic()
-    with Progress(
-        console=console, transient=True, refresh_per_second=2, disable=not (shown and console.is_terminal)
-    ) as bar:
-        task = bar.add_task("Preparing", total=1)
-
-        def report(what: str, done: float) -> None:
-            nonlocal last
-            bar.update(task, description=what, completed=done)
-            if shown and not console.is_terminal and time.monotonic() - last >= LINE_EVERY_S:
-                console.print(f"{done:4.0%}  {what}", markup=False, highlight=False)
-                last = time.monotonic()
-
-        yield report

@@ -1,0 +1,128 @@
+"""What a folder of pairs holds, and where. Training needs this file alone."""
+
+import io
+import itertools
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, UInt8
+from PIL import Image
+
+from odyssey_jax.errors import InputError
+from odyssey_jax.files import write_file
+from render_bridge.logs.image_files import colours, opened, white
+
+FORMAT = "odyssey-jax pairs 1"
+RECORD, NVIDIA_LIST = "pairs.json", "data.json"
+# The kinds that are trained on, with their shares (appendix B.2).
+UNDER_TRAINED, CYCLE, CROSS_REFERENCE = "under_trained", "cycle", "cross_reference"
+SHARES = {UNDER_TRAINED: 0.3, CYCLE: 0.4, CROSS_REFERENCE: 0.3}
+# The kinds of the test: the finished fit at frames that it was not given, and beside the drive.
+HELD_OUT, ASIDE = "held_out", "aside"
+ASIDE_M = 2.0  # to the left
+_PROMPT = "remove degradation"
+
+Pixels = UInt8[np.ndarray, "height width 3"]
+
+
+class Pair(NamedTuple):
+    """The photograph of an ASIDE pair shows another view. It serves KID, which compares sets."""
+
+    folder: Path
+    kind: str
+    log: str
+    camera: str
+    frame: int
+
+    @property
+    def rendering(self) -> Path:
+        return self._file(self.kind)
+
+    @property
+    def photograph(self) -> Path:
+        return self._file("photographs")
+
+    @property
+    def mask(self) -> Path:
+        """There is a file only if the mask hides a pixel."""
+        return self._file("masks")
+
+    def images(self) -> tuple[Pixels, Pixels]:
+        """The rendering and the photograph."""
+        with opened(self.rendering) as first, opened(self.photograph) as second:
+            images = colours(first), colours(second)
+        if images[0].shape != images[1].shape:
+            raise InputError(f"{self.rendering} and {self.photograph} differ in size")
+        return images
+
+    def shown(self) -> Bool[np.ndarray, "height width"] | None:
+        """The pixels that show the world, or None if all do."""
+        if not self.mask.exists():
+            return None
+        with opened(self.mask) as image:
+            return white(image)
+
+    def _file(self, part: str) -> Path:
+        return self.folder / self.log / part / self.camera / f"{self.frame:03d}.png"
+
+
+def write_png(path: Path, pixels: np.ndarray) -> None:
+    Image.fromarray(pixels).save(stream := io.BytesIO(), "PNG", compress_level=1)
+    write_file(path, stream.getvalue())
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Nothing, unless the file is ours."""
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    return record if isinstance(record, dict) and record.get("format") == FORMAT else {}
+
+
+def listed(folder: Path, record: dict[str, Any]) -> list[Pair]:
+    return [Pair(folder, *entry) for entry in record["pairs"]]
+
+
+def read_pairs(folder: Path) -> list[Pair]:
+    """Those of a finished folder."""
+    if not (record := read_record(folder)):
+        raise InputError(f"{folder} has no readable {RECORD}: `odyssey fixer pairs` makes a folder of pairs")
+    if not record.get("finished"):
+        raise InputError(f"{folder} is not finished: run its `odyssey fixer pairs` again, which resumes")
+    return listed(folder, record)
+
+
+def by_kind(pairs: Iterable[Pair]) -> dict[str, list[Pair]]:
+    """The training pairs. A kind that has none is left out."""
+    pairs = list(pairs)
+    return {kind: own for kind in SHARES if (own := [pair for pair in pairs if pair.kind == kind])}
+
+
+def nvidia_list(pairs: Sequence[Pair]) -> dict[str, dict[str, dict[str, str]]]:
+    """What the trainer of nv-tlabs/Fixer reads.
+
+    It draws every entry equally often, so pairs of the scarcer kinds are repeated up to their shares.
+    """
+    kinds = by_kind(pairs)
+    total = max(len(own) / SHARES[kind] for kind, own in kinds.items())
+    train = [
+        pair
+        for kind, own in kinds.items()
+        for pair in itertools.islice(itertools.cycle(own), math.floor(total * SHARES[kind] + 0.5))
+    ]
+    return {
+        split: {
+            f"{pair.log}/{pair.kind}/{number}": {
+                "image": str(pair.rendering.absolute()),
+                "target_image": str(pair.photograph.absolute()),
+                "prompt": _PROMPT,
+            }
+            for number, pair in enumerate(own)
+        }
+        for split, own in (("train", train), ("test", [pair for pair in pairs if pair.kind == HELD_OUT]))
+    }
