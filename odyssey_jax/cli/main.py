@@ -1,7 +1,8 @@
 """Parse the command line and run one command.
 
 A command is a module with a `run` function that returns the exit code. It imports what it needs
-inside `run`, so that `--help` loads no JAX. Other packages add theirs as entry points. A name may have two words.
+inside `run`, so that `--help` loads no JAX. Other packages add theirs as entry points.
+A name may have two words, as `fixer train` has.
 """
 
 import importlib.metadata

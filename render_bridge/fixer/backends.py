@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from odyssey_jax.errors import InputError, import_extra
 from render_bridge.fixer import engines
@@ -59,9 +59,12 @@ def _torch(weights: Weights, device: torch.device) -> Backend:
 def _compiled(weights: Weights, device: torch.device) -> Backend:
     """Fused kernels from `torch.compile`, replayed as one CUDA graph. The blocks share one compilation."""
     network = weights.network(torch.bfloat16, device)
-    for half in (network.encoder, network.decoder):
-        half.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    for part in (network.encoder, *network.transformer.blocks, network.decoder):
+    parts = [network]
+    if isinstance(network, Network):
+        for half in (network.encoder, network.decoder):
+            half.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        parts = [network.encoder, *network.transformer.blocks, network.decoder]
+    for part in parts:
         # Otherwise kernels are chosen by timing, and sums round differently from one process to the next.
         part.compile(fullgraph=True, dynamic=False, options={"deterministic": True})
     example = torch.zeros((1, 3, *weights.sizes.image_size), dtype=torch.bfloat16, device=device)
@@ -71,7 +74,7 @@ def _compiled(weights: Weights, device: torch.device) -> Backend:
 class _Replay:
     """A network's kernels, recorded once. It keeps alive the tensors whose addresses they use."""
 
-    def __init__(self, network: Network, source: Tensor) -> None:
+    def __init__(self, network: nn.Module, source: Tensor) -> None:
         self._network, self._source, self._graph = network, source, torch.cuda.CUDAGraph()
         for _ in range(WARM_UP_RUNS):
             network(source)

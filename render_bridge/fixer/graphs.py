@@ -1,4 +1,4 @@
-"""Export the encoder, the transformer and the decoder as three ONNX graphs, each for one image."""
+"""Export ONNX graphs, each for one image: Fixer's three stages, or a small refiner whole."""
 
 import contextlib
 import dataclasses
@@ -10,10 +10,12 @@ from pathlib import Path
 import torch
 
 from odyssey_jax.errors import import_extra
+from render_bridge.fixer.architecture import Architecture
 from render_bridge.fixer.network import Weights, derived_folder, written_whole
 
 OPSET = 22  # the first whose convolutions take bfloat16
 INPUT, OUTPUT = "input", "output"
+WHOLE = "refiner"  # the one stage of a small refiner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +29,10 @@ class Graph:
 def graphs(weights: Weights, dtype: torch.dtype) -> list[Graph]:
     """The stages in the order in which they run. `export` writes their files."""
     image = (1, 3, *weights.sizes.image_size)
-    latent = (1, weights.sizes.latent_channels, *weights.sizes.latent_size)
-    stages = {"encoder": (image, latent), "transformer": (latent, latent), "decoder": (latent, image)}
+    stages = {WHOLE: (image, image)}
+    if isinstance(weights.sizes, Architecture):
+        latent = (1, weights.sizes.latent_channels, *weights.sizes.latent_size)
+        stages = {"encoder": (image, latent), "transformer": (latent, latent), "decoder": (latent, image)}
     folder, precision = derived_folder(weights.digest), str(dtype).removeprefix("torch.")
     return [Graph(stage, folder / f"{stage}-{precision}.onnx", *ends) for stage, ends in stages.items()]
 
@@ -42,7 +46,7 @@ def export(weights: Weights, dtype: torch.dtype) -> list[Graph]:
         for graph in missing:
             with written_whole(graph.path) as draft, _quiet():
                 torch.onnx.export(
-                    network.get_submodule(graph.stage),
+                    network if graph.stage == WHOLE else network.get_submodule(graph.stage),
                     (torch.zeros(graph.input_shape, dtype=dtype),),
                     draft,
                     input_names=[INPUT],

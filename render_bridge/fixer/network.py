@@ -1,4 +1,4 @@
-"""Fixer's three stages, their weights, and where those and all that is derived from them are kept."""
+"""Fixer's three stages, the weights of a refiner, and where they and what is made of them are kept."""
 
 import contextlib
 import dataclasses
@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from odyssey_jax.errors import InputError, import_extra
 from render_bridge.fixer.architecture import Architecture
+from render_bridge.fixer.small import Small, SmallNetwork
 from render_bridge.fixer.tokenizer import Decoder, Encoder
 from render_bridge.fixer.transformer import Transformer
 
-FORMAT = "odyssey-jax fixer 1"
+FORMAT, SMALL_FORMAT = "odyssey-jax fixer 1", "odyssey-jax small refiner 1"
+SMALL = "small refiner"
 RANDOM = "random weights, no refinement"
 
-_GRAPH_SOURCES = ("architecture.py", "tokenizer.py", "transformer.py", "network.py", "graphs.py")
+_GRAPH_SOURCES = ("architecture.py", "tokenizer.py", "transformer.py", "small.py", "network.py", "graphs.py")
 
 
 class Network(nn.Sequential):
@@ -35,9 +37,11 @@ class Network(nn.Sequential):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weights:
-    sizes: Architecture
-    tensors: dict[str, Tensor]  # a Network's state, in bfloat16
-    origin: str  # the checkpoint's name, or RANDOM
+    """Of Fixer, or of a small refiner."""
+
+    sizes: Architecture | Small
+    tensors: dict[str, Tensor]  # the network's state, in bfloat16
+    origin: str  # the checkpoint's name, SMALL or RANDOM, and how it was trained since
 
     @functools.cached_property
     def digest(self) -> str:
@@ -47,23 +51,32 @@ class Weights:
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:12]
 
-    def network(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> Network:
-        with torch.device("meta"):
-            network = Network(self.sizes)
+    def network(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> nn.Module:
+        network = _empty(self.sizes)
         state = {key: tensor.to(device, dtype) for key, tensor in self.tensors.items()}
         network.load_state_dict(state, assign=True)
-        for half in (network.encoder, network.decoder):
+        for half in (network.encoder, network.decoder) if isinstance(network, Network) else ():
             half.to(dtype)  # the Haar filters; the transformer's rotations stay in float32
         return network.to(device).eval().requires_grad_(False)
 
+    def for_images(self, size: tuple[int, int]) -> "Weights":
+        """What refines images of this size. Fixer has a size of its own, and a small refiner takes any."""
+        if isinstance(self.sizes, Architecture):
+            return self
+        return dataclasses.replace(self, sizes=dataclasses.replace(self.sizes, image_size=size))
 
-def shapes(sizes: Architecture) -> dict[str, tuple[int, ...]]:
-    """The key and shape of every tensor that a network of these sizes needs."""
+
+def _empty(sizes: Architecture | Small) -> nn.Module:
     with torch.device("meta"):
-        return {key: tuple(tensor.shape) for key, tensor in Network(sizes).state_dict().items()}
+        return Network(sizes) if isinstance(sizes, Architecture) else SmallNetwork(sizes)
 
 
-def random_weights(sizes: Architecture, seed: int = 0) -> Weights:
+def shapes(sizes: Architecture | Small) -> dict[str, tuple[int, ...]]:
+    """The key and shape of every tensor that a network of these sizes needs."""
+    return {key: tuple(tensor.shape) for key, tensor in _empty(sizes).state_dict().items()}
+
+
+def random_weights(sizes: Architecture | Small, seed: int = 0) -> Weights:
     """Weights that keep activations near unit size. They leave torch's global generator alone."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
@@ -79,9 +92,15 @@ def random_weights(sizes: Architecture, seed: int = 0) -> Weights:
     return Weights(sizes, tensors, RANDOM)
 
 
+def identity_weights(sizes: Small, seed: int = 0) -> Weights:
+    """A small refiner that changes no image yet."""
+    tensors = random_weights(sizes, seed).tensors
+    return Weights(sizes, tensors | {key: 0 * tensors[key] for key in ("last.weight", "last.bias")}, SMALL)
+
+
 def save_weights(weights: Weights, path: Path) -> None:
     metadata = {
-        "format": FORMAT,
+        "format": SMALL_FORMAT if isinstance(weights.sizes, Small) else FORMAT,
         "sizes": json.dumps(dataclasses.asdict(weights.sizes)),
         "origin": weights.origin,
         "digest": weights.digest,
@@ -97,10 +116,11 @@ def load_weights(path: Path) -> Weights:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise ValueError(f"its format is not {FORMAT!r}")
+            if metadata.get("format") not in (FORMAT, SMALL_FORMAT):
+                raise ValueError(f"its format is not {FORMAT!r} or {SMALL_FORMAT!r}")
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        weights = Weights(Architecture.from_dict(json.loads(metadata["sizes"])), tensors, metadata["origin"])
+        kind = Architecture if metadata["format"] == FORMAT else Small
+        weights = Weights(kind.from_dict(json.loads(metadata["sizes"])), tensors, metadata["origin"])
         if weights.digest != metadata["digest"]:
             raise ValueError("its checksum is wrong")
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:

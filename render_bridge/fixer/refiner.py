@@ -1,5 +1,6 @@
-"""Refine rendered images: resize to the network's size, run it once, and resize back."""
+"""Refine rendered images. For Fixer they are resized to its size and back; a small refiner takes any."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from odyssey_jax.errors import InputError
-from render_bridge.fixer.architecture import TINY
-from render_bridge.fixer.backends import BackendName, open_backend
+from render_bridge.fixer.architecture import TINY, Architecture
+from render_bridge.fixer.backends import Backend, BackendName, open_backend
 from render_bridge.fixer.conversion import UNVERIFIED
 from render_bridge.fixer.network import RANDOM, Weights, default_weights, load_weights, random_weights
 from render_bridge.fixer.published import BENCHMARK_REPOSITORY, CHECKPOINTS
@@ -18,6 +19,8 @@ from render_bridge.fixer.published import BENCHMARK_REPOSITORY, CHECKPOINTS
 
 class Fixer:
     """A function from RGB images to refined ones. Make one with `load`, `installed` or `random`.
+
+    `load` also takes the small refiner of `odyssey fixer train`, and the label then says so.
 
     >>> fixer = Fixer.random(device="cpu")
     >>> fixer(torch.zeros(2, 54, 96, 3, dtype=torch.uint8)).shape, fixer.refines
@@ -31,8 +34,9 @@ class Fixer:
     def __init__(
         self, weights: Weights, *, backend: BackendName = "torch", device: torch.device | str | None = None
     ) -> None:
-        self._backend = open_backend(backend, weights, device)
-        self._size = weights.sizes.image_size
+        self._open = functools.cache(lambda size: open_backend(backend, weights.for_images(size), device))
+        self._size = weights.sizes.image_size if isinstance(weights.sizes, Architecture) else None
+        self._open(weights.sizes.image_size)  # so that a backend that cannot run is refused now
         self.refines = weights.origin != RANDOM
         name = weights.origin.removesuffix(UNVERIFIED)
         self.is_benchmark = name.lower() == Path(CHECKPOINTS[BENCHMARK_REPOSITORY]).stem
@@ -46,7 +50,7 @@ class Fixer:
         backend: BackendName = "torch",
         device: torch.device | str | None = None,
     ) -> "Fixer":
-        """The weights that `odyssey fixer` wrote to `path`, or to its default place."""
+        """The weights that `odyssey fixer` or `odyssey fixer train` wrote. The default is the cache's."""
         return cls(load_weights(Path(path or default_weights())), backend=backend, device=device)
 
     @classmethod
@@ -79,19 +83,27 @@ class Fixer:
             )
         flat = images.reshape(-1, *images.shape[-3:])
         refined = flat.new_empty(flat.shape)
-        for start in range(0, len(flat), self._backend.batch):
-            part = slice(start, start + self._backend.batch)
-            refined[part] = self._refine(flat[part].to(self._backend.device))
+        size = self._size or (flat.shape[1], flat.shape[2])
+        backend = self._open(size)
+        for start in range(0, len(flat), backend.batch):
+            part = slice(start, start + backend.batch)
+            refined[part] = _refine(backend, flat[part].to(backend.device), size)
         return refined.view(images.shape)
 
-    def _refine(self, images: UInt8[Tensor, "batch rows columns 3"]) -> UInt8[Tensor, "batch rows columns 3"]:
-        colours = _resize(images.permute(0, 3, 1, 2).contiguous() / 255, self._size)
-        output = self._backend.run((2 * colours - 1).to(self._backend.dtype).contiguous())
-        colours = _resize((output.float() / 2 + 0.5).clamp(0, 1).contiguous(), images.shape[1:3])
-        return (255 * colours).round().to(torch.uint8).permute(0, 2, 3, 1)
+
+def _refine(
+    backend: Backend, images: UInt8[Tensor, "batch rows columns 3"], size: tuple[int, int]
+) -> UInt8[Tensor, "batch rows columns 3"]:
+    colours = resize(images.permute(0, 3, 1, 2).contiguous() / 255, size)
+    output = backend.run((2 * colours - 1).to(backend.dtype).contiguous())
+    colours = resize((output.float() / 2 + 0.5).clamp(0, 1).contiguous(), images.shape[1:3])
+    return (255 * colours).round().to(torch.uint8).permute(0, 2, 3, 1)
 
 
-def _resize(
+def resize(
     colours: Float[Tensor, "batch 3 y x"], size: tuple[int, ...]
 ) -> Float[Tensor, "batch 3 rows columns"]:
+    """Colours are from 0 to 1."""
+    if colours.shape[2:] == size:
+        return colours
     return functional.interpolate(colours, size, mode="bilinear", antialias=True).clamp(0, 1)
