@@ -175,7 +175,9 @@ def with_rendering(simulator: list[Stage], work: Path) -> list[Stage]:
     stages.append(Stage("reconstruct", 0.83, fit, needs=("gsplat",), after=earlier, env=build | two_cores))
     earlier = _names(stages)
     stages.append(Stage("camera-speed", 0.9, f"{cameras}:speed", needs=("gsplat",), after=earlier, env=build))
-    for backend, due in ("torch", 0.94), ("compiled", 0.98), ("tensorrt", 0.99), ("onnx", 1.0):
+    training = "render_bridge.fixer.training.gpu_check:check"
+    stages.append(Stage("fixer-train", 0.93, training, needs=("torch",), after=_names(stages)))
+    for backend, due in ("torch", 0.95), ("compiled", 0.98), ("tensorrt", 0.99), ("onnx", 1.0):
         order = ("fixer-cpu",), _names(stages)
         stages.append(Stage(f"fixer-{backend}", due, f"{fixer}:check", (backend, image), *order))
     return stages

@@ -37,7 +37,8 @@ def run(
         results: A folder that `odyssey eval` wrote. Its episode in this scene is shown instead of the log.
         traffic: The traffic mode of that episode. The default is nr.
         gaussians: The scene's reconstruction, or the folder that has it. The default is schematic.
-        fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        fixer: off, the backend that refines images, a file of `odyssey fixer train`, or BACKEND:FILE.
+            The default is torch, given converted weights and --gaussians.
         look_seed: Vary a schematic scene's light, weather and colours. The default is that of --results.
         benchmark: Print the time that an image takes.
         overwrite: Replace different files of the same names.
@@ -66,7 +67,7 @@ def run(
     frames = drive_images.frames_of(loaded, sensor, _slice(ticks), results, traffic or "nr")
     chosen = sensor.cameras(loaded, [name.strip() for name in cameras.split(",")], scale=scale)
     about = sensor.settings()
-    what = f"{chosen.width}x{chosen.height}, {about['name']}, Fixer {about['fixer']}, on {about['device']}"
+    what = f"{chosen.width}x{chosen.height}, {about['name']}, refiner: {about['fixer']}, on {about['device']}"
     if out is not None:
         write = drive_images.write_video if out.suffix.lower() == ".mp4" else drive_images.write_images
         write(sensor, frames, chosen, out, overwrite=overwrite)

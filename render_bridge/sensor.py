@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +30,7 @@ from odyssey_jax.sources.odyssey.download import listed_sums
 from render_bridge import dlpack, sky
 from render_bridge.files import companions, find_file, load_gaussians
 from render_bridge.files.official import CHECKPOINT, COMPANIONS
-from render_bridge.fixer import Fixer
-from render_bridge.fixer.backends import BackendName
+from render_bridge.fixer import Fixer, choice
 from render_bridge.packed_scene import PackedScene
 from render_bridge.posing import PreparedScene
 from render_bridge.raster import rasterize
@@ -42,7 +41,6 @@ from render_bridge.synthetic.looks import PLAIN, Look, varied_look, with_noise
 
 JPEG_QUALITY = 95  # OpenCV's default, with which the release hands images to planners
 BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**24}  # drawn at once: within a CPU's cache, and enough to fill a GPU
-_FIXERS = ("auto", "off", *get_args(BackendName))
 
 
 class _Key(NamedTuple):
@@ -58,8 +56,8 @@ class SplatSensor:
 
     Args:
         gaussians: A folder with the scenes' reconstructions, or one such file. None draws schematic scenes.
-        fixer: "off", the name of a backend, or a `Fixer`. "auto" is "torch" if there are `gaussians`
-            and `odyssey fixer` has installed the weights, and "off" otherwise.
+        fixer: "off", the name of a backend, a file of weights, "BACKEND:FILE", or a `Fixer`. "auto" is
+            "torch" if there are `gaussians` and `odyssey fixer` has installed the weights, and else "off".
         jpeg: Whether images go through JPEG once, as in the benchmark. This takes them through the host.
         look_seed: Gives each schematic scene a light, weather, colours and camera noise of its own, which
             depend on this number and on its route. None draws them all in one plain look.
@@ -74,15 +72,13 @@ class SplatSensor:
         self,
         *,
         gaussians: str | os.PathLike[str] | None = None,
-        fixer: str | Fixer = "auto",
+        fixer: str | os.PathLike[str] | Fixer = "auto",
         jpeg: bool = False,
         look_seed: int | None = None,
         device: str | torch.device | None = None,
     ) -> None:
         if gaussians is not None and not Path(gaussians).exists():
             raise InputError(f"{gaussians}: no such file or folder")
-        if not isinstance(fixer, Fixer) and fixer not in _FIXERS:
-            raise InputError(f"fixer is one of {', '.join(_FIXERS)}, not {fixer!r}")
         if look_seed is not None and gaussians is not None:
             raise InputError("a look seed varies schematic scenes, so it does not go with reconstructions")
         if look_seed is not None and (type(look_seed) is bool or not isinstance(look_seed, Integral)):
@@ -90,7 +86,7 @@ class SplatSensor:
         dlpack.leave_room()
         self._look_seed = None if look_seed is None else int(look_seed)
         self._source = None if gaussians is None else Path(gaussians).absolute()
-        self._wanted_fixer, self._wanted_device, self._jpeg = fixer, device, jpeg
+        self._wanted_fixer, self._wanted_device, self._jpeg = choice.checked(fixer), device, jpeg
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the options travel to a worker on another machine. The rest is made there, on first use."""
@@ -110,14 +106,7 @@ class SplatSensor:
 
     @functools.cached_property
     def _fixer(self) -> Fixer | None:
-        match self._wanted_fixer:
-            case Fixer():
-                return self._wanted_fixer
-            case "auto" if self._source is not None:
-                return Fixer.installed(device=self.device)
-            case "auto" | "off":
-                return None
-        return Fixer.load(backend=self._wanted_fixer, device=self.device)  # type: ignore[arg-type]
+        return choice.opened(self._wanted_fixer, self.device, reconstructed=self._source is not None)
 
     @functools.cached_property
     def _cache(self) -> SceneCache:

@@ -65,7 +65,8 @@ def run(
         gpus: The GPUs to use, such as 0,2. The default is all of them.
         ray: Spread the scenes over this Ray cluster. `local` starts one on this machine.
         gaussians: For a camera planner, the folder of the scenes' reconstructions. The default is schematic.
-        fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        fixer: off, the backend that refines images, a file of `odyssey fixer train`, or BACKEND:FILE.
+            The default is torch, given converted weights and --gaussians.
         jpeg: Pass images through JPEG once, as the benchmark does.
         schematic: Give one of the benchmark's agents schematic images, in place of the benchmark's cameras.
         look_seed: Give each schematic scene its own light, weather, colours and camera noise.
@@ -216,7 +217,7 @@ def print_summary(summary: "pd.DataFrame") -> None:
     about = summary.iloc[0]
     notes = [f"{about['rules']} rules", f"shard {about['shard']}" if about["shard"] else ""]
     if about["sensor"]:
-        notes += [about["sensor"], f"Fixer {about['fixer']}" if about["fixer"] else ""]
+        notes += [about["sensor"], f"refiner: {about['fixer']}" if about["fixer"] else ""]
     if benchmark := summary["benchmark_set"].all():
         notes.append("the benchmark's set")
     elif about["scene_set"] != "custom" or "+" in about["rules"]:

@@ -65,7 +65,8 @@ def run(
         seed: For the planner's random keys.
         images: For a camera planner on scenes from OpenScene, a folder of sensor_blobs. It may be repeated.
         gaussians: Otherwise, the folder of the scenes' reconstructions. The default is schematic.
-        fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
+        fixer: off, the backend that refines images, a file of `odyssey fixer train`, or BACKEND:FILE.
+            The default is torch, given converted weights and --gaussians.
         jpeg: Pass rendered images through JPEG once.
         schematic: Give one of the benchmark's agents schematic images, in place of the benchmark's cameras.
     """

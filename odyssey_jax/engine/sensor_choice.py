@@ -5,6 +5,7 @@ pass through JPEG. Their scores on any other images say nothing about them, so t
 """
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,14 @@ class Rendering:
         if self.look_seed is not None and self.gaussians is not None:
             raise InputError("--look-seed varies schematic scenes, so it does not go with --gaussians")
         object.__setattr__(self, "gaussians", self.gaussians and self.gaussians.absolute())
+        object.__setattr__(self, "fixer", self.fixer and refiner_file(self.fixer))
+
+
+def refiner_file(choice: str) -> str:
+    """FILE or BACKEND:FILE as BACKEND:ABSOLUTE_PATH, for workers in other folders. Other choices stay."""
+    if not (match := re.fullmatch(r"(?is)(?:([a-z]{2,}):)?(.+\.safetensors)", choice)):
+        return choice
+    return f"{match[1] or 'torch'}:{Path(match[2]).expanduser().absolute()}"
 
 
 def sensor_for(planner: Any, wanted: Sensor | Rendering | None) -> Sensor | None:

@@ -89,7 +89,7 @@ def facts(label: str, reader: RunReader) -> list[str]:
         f"inputs: {sheet['inputs'] or 'none'}",
         f"perception: {sheet['perception']}",
         sheet["sensor"],
-        f"Fixer: {sheet['fixer']}" if sheet["fixer"] else "",
+        f"refiner: {sheet['fixer']}" if sheet["fixer"] else "",
         f"seed {manifest.configuration['seed']}",
     ]
     return list(filter(None, found))

@@ -23,10 +23,13 @@ def run(
 ) -> int:
     """Convert Fixer's published weights, and prepare them for ONNX Runtime or TensorRT.
 
+    To train a refiner of your own, see `odyssey fixer pairs` and `odyssey fixer train`.
+
     Args:
         source: A folder that holds the published files, a .pkl checkpoint, or a repository on the
             Hugging Face hub: ADRLAB/odyssey-models or nvidia/Fixer. Without one, the weights already
             converted, or else the first repository, which has the benchmark's own (a download of 4.3 GB).
+            A .safetensors file, as from `odyssey fixer train`, stays where it is and is only exported.
         out: The file of converted weights. By default it is in the cache, where the cameras look for it.
         onnx: Also export the float32 graphs that ONNX Runtime runs.
         tensorrt: Also export the bfloat16 graphs, and build TensorRT engines for this GPU.
@@ -40,6 +43,10 @@ def run(
     from render_bridge.fixer.conversion import UNVERIFIED, convert
     from render_bridge.fixer.network import default_weights, load_weights, save_weights
 
+    if source is not None and source.lower().endswith(".safetensors"):
+        if out or not (out := Path(source).expanduser()).is_file():
+            raise InputError(f"{source}: give an existing file, and no --out, since it needs no conversion")
+        source = None
     path = out or default_weights()
     if path.suffix.lower() != ".safetensors" or path.is_dir():
         raise InputError(f"--out {path}: name a file that ends in .safetensors")

@@ -1,6 +1,5 @@
 """Refine rendered images. For Fixer they are resized to its size and back; a small refiner takes any."""
 
-import functools
 import os
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from odyssey_jax.errors import InputError
-from render_bridge.fixer.architecture import TINY, Architecture
+from render_bridge.fixer.architecture import TINY
 from render_bridge.fixer.backends import Backend, BackendName, open_backend
 from render_bridge.fixer.conversion import UNVERIFIED
 from render_bridge.fixer.network import RANDOM, Weights, default_weights, load_weights, random_weights
 from render_bridge.fixer.published import BENCHMARK_REPOSITORY, CHECKPOINTS
+from render_bridge.fixer.small import Small
 
 
 class Fixer:
@@ -34,9 +34,9 @@ class Fixer:
     def __init__(
         self, weights: Weights, *, backend: BackendName = "torch", device: torch.device | str | None = None
     ) -> None:
-        self._open = functools.cache(lambda size: open_backend(backend, weights.for_images(size), device))
-        self._size = weights.sizes.image_size if isinstance(weights.sizes, Architecture) else None
-        self._open(weights.sizes.image_size)  # so that a backend that cannot run is refused now
+        self._size = weights.sizes.image_size
+        self._backends = {self._size: open_backend(backend, weights, device)}  # by the size of the images
+        self._small = (weights, backend) if isinstance(weights.sizes, Small) else None
         self.refines = weights.origin != RANDOM
         name = weights.origin.removesuffix(UNVERIFIED)
         self.is_benchmark = name.lower() == Path(CHECKPOINTS[BENCHMARK_REPOSITORY]).stem
@@ -83,12 +83,22 @@ class Fixer:
             )
         flat = images.reshape(-1, *images.shape[-3:])
         refined = flat.new_empty(flat.shape)
-        size = self._size or (flat.shape[1], flat.shape[2])
-        backend = self._open(size)
+        size, backend = self._backend_for((flat.shape[1], flat.shape[2]))
         for start in range(0, len(flat), backend.batch):
             part = slice(start, start + backend.batch)
             refined[part] = _refine(backend, flat[part].to(backend.device), size)
         return refined.view(images.shape)
+
+    def _backend_for(self, size: tuple[int, int]) -> tuple[tuple[int, int], Backend]:
+        """The size at which these images are refined, and a backend for it. A graph is of one size."""
+        if self._small is None:
+            return self._size, self._backends[self._size]
+        if size not in self._backends:
+            weights, name = self._small
+            self._backends[size] = open_backend(
+                name, weights.for_images(size), self._backends[self._size].device
+            )
+        return size, self._backends[size]
 
 
 def _refine(

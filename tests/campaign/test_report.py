@@ -233,7 +233,7 @@ def test_a_comparison_shows_a_flawless_run_and_how_it_was_made(results, unbroken
     results.report(tmp_path / "both.html", others=oj.load_results(tmp_path), players=0)
     page = (tmp_path / "both.html").read_text(encoding="utf-8")
     assert ">flawless</th>" in re.search(r'id="penalties".*?</thead>', page)[0]
-    assert "Fixer: random &lt;weights&gt;" in page and "traffic nr has other settings in flawless" in page
+    assert "refiner: random &lt;weights&gt;" in page and "traffic nr has other settings in flawless" in page
 
 
 def test_a_partial_score_is_called_so_and_its_blanks_are_not_compared(scenes, tmp_path):

@@ -35,7 +35,9 @@ def resolve(name):
 
 def commands():
     added = [entry.name for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
-    return [(name,) for name in (*COMMANDS, *added)] + [("import", name) for name in import_.FORMATS]
+    return [tuple(name.split()) for name in (*COMMANDS, *added)] + [
+        ("import", name) for name in import_.FORMATS
+    ]
 
 
 def flags_of(command):

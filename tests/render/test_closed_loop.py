@@ -169,7 +169,7 @@ def test_render_writes_images_and_a_video(scene, run, tmp_path, capsys):
     oj.save_scene(scene, file := tmp_path / "bend.scene.npz")
     small = ["render", str(file), "--scale", "0.05", "--cameras", "cam_l0,CAM_F0"]
     assert main([*small, "--ticks", "3", "--out", str(tmp_path / "png"), "--benchmark"]) == 0
-    assert "ms an image: 96x54, schematic splats, Fixer off" in capsys.readouterr().out
+    assert "ms an image: 96x54, schematic splats, refiner: off" in capsys.readouterr().out
     assert Image.open(tmp_path / "png" / "CAM_L0_0003.png").size == (96, 54)
     for out in "png", "b.mp4":
         again = [*small, "--ticks", "3:5", "--out", str(tmp_path / out)]
