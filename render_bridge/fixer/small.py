@@ -18,7 +18,7 @@ class Small:
     """The sizes of a small refiner."""
 
     image_size: tuple[int, int]  # rows and columns, as trained, and of the graphs that are exported ahead
-    width: int = 16  # at half the image's size; there are twice as many channels at a quarter
+    width: int = 24  # at half the image's size; there are twice as many channels at a quarter
 
     @classmethod
     def from_dict(cls, fields: dict) -> "Small":

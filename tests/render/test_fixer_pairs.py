@@ -14,7 +14,7 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.generate.procedural import procedural_scene
 from render_bridge.fixer import make_pairs
 from render_bridge.fixer.pairs import index
-from render_bridge.fixer.pairs.degradations import exposed_as
+from render_bridge.fixer.pairs.degradations import exposed_as, shows_too_little
 from render_bridge.fixer.pairs.plan import Choices, plans, unseen_cameras
 from render_bridge.logs import Lens, Photo, SensorLog
 from render_bridge.logs.poses import upright
@@ -118,6 +118,15 @@ def test_an_unseen_camera_gets_its_photographs_exposure():
     rendering, mask = photograph // np.array([[[2, 1, 2]]], np.uint8), np.ones((8, 8), bool)
     rendering[0], mask[0] = 255, False
     assert np.array_equal(exposed_as(rendering, photograph, mask)[1:], photograph[1:])
+
+
+@pytest.mark.parametrize(("empty_rows", "dropped"), [(4, False), (12, True)])
+def test_a_rendering_that_is_mostly_empty_is_no_pair(tmp_path, empty_rows, dropped):
+    image = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    index.write_png((pair := index.Pair(tmp_path, "cross_reference", "log", "c", 0)).photograph, image)
+    image[:empty_rows] = 128
+    index.write_png(pair.rendering, image)
+    assert shows_too_little(pair) == dropped
 
 
 @pytest.fixture(scope="module")

@@ -46,7 +46,7 @@ def write_pairs(folder, counts, *, grain=1.0):
         for file, image in (pair.photograph, real), (pair.rendering, gaussian_filter(real, (0.8, 0.8, 0))):
             index.write_png(file, image.clip(0, 255).astype(np.uint8))
     (folder / index.RECORD).write_text(
-        json.dumps({"format": index.FORMAT, "pairs": entries, "finished": True})
+        json.dumps({"format": index.FORMAT, "pairs": entries, "dropped": [], "finished": True})
     )
     return folder
 
@@ -83,7 +83,8 @@ def test_batches_have_the_papers_shares_and_nothing_of_the_test(pairs):
 
 
 def test_a_small_refiner_learns_what_holds_for_unseen_images(pairs, tmp_path, capsys):
-    assert main(["fixer", "train", str(pairs), "--out", str(out := tmp_path / "out"), "--steps", "44"]) == 0
+    out = tmp_path / "out"
+    assert main(["fixer", "train", str(pairs), "--out", str(out), "--steps", "44"]) == 0
     before, after = pd.read_csv(out / "quality.csv").itertuples()
     assert after.psnr > before.psnr + 2 and after.lpips < before.lpips / 2
     assert f"street, refined: PSNR {after.psnr:.2f}" in capsys.readouterr().out

@@ -32,6 +32,7 @@ from render_bridge.reconstruct.folder import Checkpoint
 from render_bridge.reconstruct.settings import Settings
 
 STOPS = 4 / 7, 6 / 7, 1.0  # shares of a fit. The last teaches a refiner to leave good images alone
+LEAST_EXPLAINED = 0.6  # of a photograph's variance. Poor renderings reach 0.9, and empty ones up to 0.5
 WORK = "unfinished"  # a log's folder for checkpoints, and for what the cycle is fitted to
 
 
@@ -171,3 +172,15 @@ def exposed_as(rendering: Pixels, photograph: Pixels, mask: Bool[np.ndarray, "he
     """
     gains = photograph[mask].mean(axis=0) / rendering[mask].mean(axis=0).clip(1)
     return (rendering * gains[None, None]).round().clip(0, 255).astype(np.uint8)
+
+
+def shows_too_little(pair: Pair) -> bool:
+    """Whether no fitted camera saw what an unseen one shows. Such a pair would teach a refiner to invent."""
+    shown = pair.shown()
+    rendering, photograph = (
+        (image.reshape(-1, 3) if shown is None else image[shown]).astype(np.float32)
+        for image in pair.images()
+    )
+    return bool(
+        np.square(rendering - photograph).mean() > (1 - LEAST_EXPLAINED) * photograph.var(axis=0).mean()
+    )

@@ -84,8 +84,8 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) and record.get("format") == FORMAT else {}
 
 
-def listed(folder: Path, record: dict[str, Any]) -> list[Pair]:
-    return [Pair(folder, *entry) for entry in record["pairs"]]
+def listed(folder: Path, entries: Iterable[Sequence[Any]]) -> list[Pair]:
+    return [Pair(folder, *entry) for entry in entries]
 
 
 def read_pairs(folder: Path) -> list[Pair]:
@@ -94,7 +94,8 @@ def read_pairs(folder: Path) -> list[Pair]:
         raise InputError(f"{folder} has no readable {RECORD}: `odyssey fixer pairs` makes a folder of pairs")
     if not record.get("finished"):
         raise InputError(f"{folder} is not finished: run its `odyssey fixer pairs` again, which resumes")
-    return listed(folder, record)
+    dropped = set(listed(folder, record["dropped"]))
+    return [pair for pair in listed(folder, record["pairs"]) if pair not in dropped]
 
 
 def by_kind(pairs: Iterable[Pair]) -> dict[str, list[Pair]]:

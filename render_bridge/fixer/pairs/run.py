@@ -14,7 +14,7 @@ from odyssey_jax.errors import InputError, naming
 from odyssey_jax.files import DRAFTS, OVERWRITE, is_named, locked, write_file
 from odyssey_jax.sources.reading import warn
 from render_bridge.fixer.pairs import index
-from render_bridge.fixer.pairs.degradations import WORK, Degradations
+from render_bridge.fixer.pairs.degradations import WORK, Degradations, shows_too_little
 from render_bridge.fixer.pairs.index import CROSS_REFERENCE, CYCLE, NVIDIA_LIST, RECORD, Pair
 from render_bridge.fixer.pairs.plan import Choices, Plan, plans
 from render_bridge.logs import SensorLog, check_log, read_log
@@ -85,14 +85,7 @@ def make_pairs(
                     record["done"].append(name)
                     write_file(out / RECORD, json.dumps(record))
             shutil.rmtree(fits.work, ignore_errors=True)
-        pairs = index.listed(out, record)
-        for file in (
-            file for pair in pairs for file in (pair.rendering, pair.photograph) if not file.exists()
-        ):
-            raise InputError(f"{out} holds finished pairs, but {file} is gone: {OVERWRITE}")
-        write_file(out / NVIDIA_LIST, json.dumps(index.nvidia_list(pairs), indent=1))
-        write_file(out / RECORD, json.dumps(record | {"finished": True}))
-    return pairs
+        return _finished(out, record)
 
 
 def _checked(log: SensorLog, scale: float) -> SensorLog:
@@ -140,10 +133,27 @@ def _begun(out: Path, record: dict[str, Any], overwrite: bool) -> dict[str, Any]
         write_file(out / RECORD, json.dumps(old | {"done": [], "finished": False}))
         stale = [
             file
-            for pair in index.listed(Path(), old)
+            for pair in index.listed(Path(), old["pairs"])
             for file in (pair.rendering, pair.photograph, pair.mask)
         ]
         stale += [file.relative_to(out) for name in old["logs"] for file in (out / name / WORK).glob("*")]
         remove_files(out, [NVIDIA_LIST, *map(str, stale)])
     write_file(out / RECORD, json.dumps(record := record | {"done": []}))
     return record
+
+
+def _finished(out: Path, record: dict[str, Any]) -> list[Pair]:
+    """List the pairs that are of use."""
+    planned = index.listed(out, record["pairs"])
+    for file in (file for pair in planned for file in (pair.rendering, pair.photograph) if not file.exists()):
+        raise InputError(f"{out} holds finished pairs, but {file} is gone: {OVERWRITE}")
+    crossed = [pair for pair in planned if pair.kind == CROSS_REFERENCE]
+    if dropped := [pair[1:] for pair in crossed if shows_too_little(pair)]:
+        warn(
+            f"{len(dropped)} of {len(crossed)} cross-reference pairs are left out, "
+            "since the other cameras saw too little of what they show"
+        )
+    write_file(out / RECORD, json.dumps(record | {"dropped": dropped, "finished": True}))
+    pairs = index.read_pairs(out)
+    write_file(out / NVIDIA_LIST, json.dumps(index.nvidia_list(pairs), indent=1))
+    return pairs

@@ -17,7 +17,7 @@ class Recipe:
         batch: Pairs in a step, over all processes.
         window: The side of the random square of a pair that the network gets. None resizes the whole pair.
         crops: The least and the greatest side of the square on which LPIPS is taken. Gram's is the greatest.
-        decay_share: Of the steps, at the end, in which the learning rate falls to a tenth.
+        decay_share: Of the steps, at the end, in which the learning rate falls to a twentieth.
     """
 
     steps: int
@@ -49,11 +49,21 @@ class Recipe:
     def learning_rate_at(self, step: int) -> float:
         """It rises, stays, and may fall."""
         done = (step + 1) / self.steps
-        falling = 0.1 + 0.9 * (1 - done) / self.decay_share if self.decay_share else 1
+        falling = 0.05 + 0.95 * (1 - done) / self.decay_share if self.decay_share else 1
         return self.learning_rate * min(done / WARM_UP_SHARE, 1, falling)
 
 
 # The paper gives the crops and the weights, and its checkpoint's name the steps and the batch. The constant
 # learning rate is the one that NVIDIA recommends.
 FIXER = Recipe(steps=11_000, batch=16, learning_rate=2e-5, window=None, crops=(128, 512), decay_share=0.0)
-SMALL_REFINER = Recipe(steps=2_000, batch=2, learning_rate=3e-3, window=88, crops=(48, 80), decay_share=0.6)
+# A small network cannot make up detail that fits, so the paper's weights would cost it 0.3 dB and more.
+SMALL_REFINER = Recipe(
+    steps=2_600,
+    batch=2,
+    learning_rate=4e-3,
+    window=88,
+    crops=(48, 64),
+    decay_share=0.8,
+    lpips_weight=0.15,
+    gram_weight=0.003,
+)
