@@ -113,6 +113,13 @@ def test_nvidias_list_has_every_pair_and_the_papers_shares():
     }
 
 
+def test_a_handful_of_pairs_does_not_fill_a_share():
+    kinds = ["cycle"] * 100 + ["cross_reference"]
+    assert set(
+        index.repeats([index.Pair(Path(), kind, "", "", at) for at, kind in enumerate(kinds)]).values()
+    ) == {1, 4}
+
+
 def test_an_unseen_camera_gets_its_photographs_exposure():
     photograph = 2 * np.random.default_rng(0).integers(100, size=(8, 8, 3), dtype=np.uint8)
     rendering, mask = photograph // np.array([[[2, 1, 2]]], np.uint8), np.ones((8, 8), bool)

@@ -1,9 +1,8 @@
 """What a folder of pairs holds, and where. Training needs this file alone."""
 
+import collections
 import io
-import itertools
 import json
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ RECORD, NVIDIA_LIST = "pairs.json", "data.json"
 # The kinds that are trained on, with their shares (appendix B.2).
 UNDER_TRAINED, CYCLE, CROSS_REFERENCE = "under_trained", "cycle", "cross_reference"
 SHARES = {UNDER_TRAINED: 0.3, CYCLE: 0.4, CROSS_REFERENCE: 0.3}
+MOST_REPEATS = 4.0  # as often as the paper draws each pair of two cameras of its eight
 # The kinds of the test: the finished fit at frames that it was not given, and beside the drive.
 HELD_OUT, ASIDE = "held_out", "aside"
 ASIDE_M = 2.0  # to the left
@@ -98,10 +98,15 @@ def read_pairs(folder: Path) -> list[Pair]:
     return [pair for pair in listed(folder, record["pairs"]) if pair not in dropped]
 
 
-def by_kind(pairs: Iterable[Pair]) -> dict[str, list[Pair]]:
-    """The training pairs. A kind that has none is left out."""
-    pairs = list(pairs)
-    return {kind: own for kind in SHARES if (own := [pair for pair in pairs if pair.kind == kind])}
+def repeats(pairs: Sequence[Pair]) -> dict[Pair, float]:
+    """How often each training pair is drawn, where the rarest is drawn once, for the paper's shares.
+
+    A kind that has only a few pairs stays under its share, or they would be learnt by heart.
+    """
+    counts = collections.Counter(pair.kind for pair in pairs if pair.kind in SHARES)
+    each = {kind: SHARES[kind] / count for kind, count in counts.items()}
+    least = min(each.values())
+    return {pair: min(each[pair.kind] / least, MOST_REPEATS) for pair in pairs if pair.kind in SHARES}
 
 
 def nvidia_list(pairs: Sequence[Pair]) -> dict[str, dict[str, dict[str, str]]]:
@@ -109,13 +114,9 @@ def nvidia_list(pairs: Sequence[Pair]) -> dict[str, dict[str, dict[str, str]]]:
 
     It draws every entry equally often, so pairs of the scarcer kinds are repeated up to their shares.
     """
-    kinds = by_kind(pairs)
-    total = max(len(own) / SHARES[kind] for kind, own in kinds.items())
-    train = [
-        pair
-        for kind, own in kinds.items()
-        for pair in itertools.islice(itertools.cycle(own), math.floor(total * SHARES[kind] + 0.5))
-    ]
+    often = repeats(pairs)
+    copies = np.diff(np.cumsum([0, *often.values()]).round()).astype(int)
+    train = [pair for pair, count in zip(often, copies, strict=True) for _ in range(count)]
     return {
         split: {
             f"{pair.log}/{pair.kind}/{number}": {

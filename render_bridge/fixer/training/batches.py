@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from render_bridge.fixer.pairs.index import SHARES, Pair, by_kind
+from render_bridge.fixer.pairs.index import Pair, repeats
 from render_bridge.fixer.refiner import resize
 from render_bridge.fixer.training.recipe import Recipe
 
@@ -39,16 +39,15 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Kinds of pair are drawn by the paper's shares, however many there are of each.
+    """Kinds of pair are drawn by the paper's shares.
 
     Args:
         size: Of what the network gets, in rows and columns.
     """
 
     def __init__(self, pairs: Sequence[Pair], recipe: Recipe, size: tuple[int, int]) -> None:
-        kinds = by_kind(pairs)
-        self._pairs = [pair for own in kinds.values() for pair in own]
-        weights = np.array([SHARES[pair.kind] / len(kinds[pair.kind]) for pair in self._pairs])
+        often = repeats(pairs)
+        self._pairs, weights = list(often), np.array(list(often.values()))
         self._chances, self._recipe, self._size = weights / weights.sum(), recipe, size
 
     def drawn(self, step: int) -> list[Pair]:
