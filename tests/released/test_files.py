@@ -69,6 +69,17 @@ def test_gaussians_of_each_format(version):
     assert np.quantile(np.abs(picture - np.array(Image.open(HERE / f"gaussians_{version}.png"))), 0.999) <= 2
 
 
+def test_a_small_refiner_of_format_1_refines_as_it_did():
+    torch = pytest.importorskip("torch")
+    from render_bridge.fixer import Fixer
+
+    image = (torch.arange(5 * 7 * 3) * 37 % 101 + 80).byte().view(5, 7, 3)
+    refined = Fixer.load(HERE / "small_refiner_1.safetensors", device="cpu")(image)
+    np.testing.assert_allclose(
+        refined[2, :4].flatten(), [125, 162, 101, 135, 160, 79, 133, 128, 127, 143, 133, 138], atol=1
+    )
+
+
 def test_fixer_weights_of_format_1():
     pytest.importorskip("safetensors")
     from render_bridge.fixer import Fixer

@@ -25,7 +25,7 @@ from render_bridge.reconstruct.schematic import schematic_log
 NUPLAN_YAWS = {"F0": 0, "L0": 55, "R0": -55, "L1": 111, "R1": -111, "L2": 141, "R2": -141, "B0": 180}
 LOOKING_AHEAD = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
 USUAL = {"scale": 1, "steps": None, "frame_share": 1, "test_share": 0.2, "gap_m": 20, "seed": 0}
-SMALL = {"steps": 60, "frame_share": 1, "test_share": 0.3, "gap_m": 2, "progress": False}
+SMALL = {"steps": 60, "frame_share": 1, "test_share": 0.4, "gap_m": 2, "progress": False}
 
 
 def drive(x, name="drive", yaws=(("front", 0),)):
@@ -138,11 +138,12 @@ def test_a_rendering_that_is_mostly_empty_is_no_pair(tmp_path, empty_rows, dropp
 
 @pytest.fixture(scope="module")
 def log():
-    """The car's bonnet hides the lowest rows of the front camera, and a corner above them."""
-    made = schematic_log(procedural_scene(0, rows=30), every=3, cameras=("CAM_F0", "CAM_L0"), scale=0.03)
+    """A bonnet hides the front camera's lowest rows and a corner. A twin with three images sees the same."""
+    made = schematic_log(procedural_scene(0, rows=30), every=3, scale=0.03)
+    twins = [dataclasses.replace(photo, camera="twin") for photo in made.photos[:3]]
     mask = np.ones((32, 58), bool)
     mask[28:], mask[24:, :5] = False, False
-    return dataclasses.replace(made, masks={"CAM_F0": mask})
+    return dataclasses.replace(made, photos=(*made.photos, *twins), masks={"CAM_F0": mask})
 
 
 @pytest.fixture(scope="module")
@@ -156,10 +157,9 @@ def test_each_rendering_shows_the_view_of_its_photograph_but_for_those_aside(log
     for pair in pairs:
         scores[pair.kind].append(psnr(*pair.images(), pair.shown()))
     mean = {kind: np.mean(own) for kind, own in scores.items()}
-    print(mean)
     assert mean["under_trained"] > mean["cycle"] > mean["aside"] + 2 < mean["held_out"]
-    assert mean["under_trained"] > mean["cross_reference"] + 2
-    assert {pair.camera for pair in pairs if pair.kind == "cross_reference"} == {"CAM_L0"}
+    assert mean["cross_reference"] > mean["aside"] + 2
+    assert {pair.camera for pair in pairs if pair.kind == "cross_reference"} == {"twin"}
     first = min(pair for pair in pairs if pair.kind == "cycle")
     assert np.array_equal(first.images()[1], (log.image(log.photos[0]) * log.masks["CAM_F0"][..., None])[:28])
     assert index.read_pairs(first.folder) == pairs
@@ -175,7 +175,7 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_images(log, pairs, tmp_path
 
     def failing(fit):
         steps.append(fit.steps)
-        if len(steps) in (45, 75):  # between two stops of the first fit, and in the cycle
+        if len(steps) in (45, 80):  # between two stops of the first fit, and in the cycle
             raise KeyboardInterrupt
         step(fit)
 
@@ -195,14 +195,14 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_images(log, pairs, tmp_path
         make_pairs([log], tmp_path, **SMALL | {"steps": 5})
     (notes := resumed[0].rendering.with_name("notes.txt")).write_text("mine")
     fewer = make_pairs([log], tmp_path, cameras=["CAM_F0"], overwrite=True, **SMALL | {"steps": 5})
-    assert notes.exists() and not list(tmp_path.glob("*/*/CAM_L0/*"))
+    assert notes.exists() and not list(tmp_path.glob("*/*/twin/*"))
     assert {pair.kind for pair in fewer} == {"under_trained", "cycle", "held_out", "aside"}
 
 
 @pytest.mark.slow
-def test_one_camera_is_warned_of_and_a_users_folder_is_spared(log, tmp_path, capsys):
+def test_one_camera_is_warned_of_and_a_users_folder_is_spared(log, tmp_path, caplog):
     (tmp_path / "data.json").write_text("mine")
     with pytest.raises(InputError, match="other files"):
         make_pairs([log], tmp_path, cameras=["CAM_F0"], overwrite=True, **SMALL)
-    assert "one camera, so it gives no cross-reference" in capsys.readouterr().err
+    assert "one camera, so it gives no cross-reference" in caplog.text
     assert (tmp_path / "data.json").read_text() == "mine"

@@ -40,6 +40,7 @@ def test_a_new_one_changes_no_image_of_any_size(size):
     assert fixer.label.startswith("small refiner (") and fixer.refines and not fixer.is_benchmark
 
 
+@pytest.mark.slow
 def test_a_sensor_takes_a_file_and_keeps_it_in_another_folder(file, monkeypatch):
     sensors = [
         SplatSensor(fixer=one, device="cpu") for one in ("off", f"./{file.name}", file, f"torch:{file.name}")

@@ -138,19 +138,16 @@ def test_bad_input_is_refused_and_costs_no_file(pairs, tmp_path):
 def test_a_tiny_fixer_overfits_and_gives_the_same_images_from_its_file_and_through_onnx(
     tiny, tmp_path, monkeypatch
 ):
-    pairs, trainers, step = write_pairs(tmp_path / "few", {"cycle": 3}, grain=4), [], Trainer.step
+    pairs, trainers, step = write_pairs(tmp_path / "few", {"cycle": 2}, grain=8), [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *given: trainers.append(given[0]) or step(*given))
-    made = train_refiner(
-        pairs, tmp_path / "out", network=tiny, steps=100, batch=1, learning_rate=2e-3, lpips_weight=0.1
-    )
+    options = {"steps": 120, "batch": 2, "learning_rate": 1e-3, "lpips_weight": 0.1, "gram_weight": 0}
+    made = train_refiner(pairs, tmp_path / "out", network=tiny, **options)
     renderings, real = torch.tensor(np.array([pair.images() for pair in index.read_pairs(pairs)])).unbind(1)
     before, after = Fixer.load(tiny)(renderings), (fixer := Fixer.load(made.weights))(renderings)
-    print([psnr(images.flatten(0, 1), real.flatten(0, 1)) for images in (before, after)])
-    assert (
-        psnr(before.flatten(0, 1), real.flatten(0, 1)) < 12
-        and psnr(after.flatten(0, 1), real.flatten(0, 1)) > 22
-    )
-    assert fixer.label.startswith("random weights, trained for 100 steps") and not fixer.is_benchmark
+    assert psnr(before.flatten(0, 1), real.flatten(0, 1)) < 12
+    print(psnr(before.flatten(0, 1), real.flatten(0, 1)), psnr(after.flatten(0, 1), real.flatten(0, 1)))
+    assert psnr(after.flatten(0, 1), real.flatten(0, 1)) > 22  # plain grey has 16 dB
+    assert fixer.label.startswith("random weights, trained for 120 steps") and not fixer.is_benchmark
 
     trained = 127.5 * (trainers[0].network(renderings.permute(0, 3, 1, 2) / 127.5 - 1).clamp(-1, 1) + 1)
     print((trained.permute(0, 2, 3, 1) - after).abs().max())
@@ -177,8 +174,7 @@ def test_two_processes_reach_the_weights_of_one(pairs, tiny, tmp_path, monkeypat
         moved = [(state["network"][key] - one).flatten() for key, one in load_weights(tiny).tensors.items()]
         reached.append((torch.cat(moved), np.array(losses)))
     (alone, its_losses), (shared, their_losses) = reached
-    print((shared - alone).norm() / alone.norm(), (shared - alone).abs().max())
-    assert (shared - alone).norm() < 0.01 * alone.norm()
+    assert (shared - alone).norm() < 0.002 * alone.norm()
     np.testing.assert_allclose(their_losses, its_losses, rtol=1e-4)
 
 

@@ -29,7 +29,7 @@ def run(
         out: The folder to write. The same command resumes a run that was cut short.
         network: small for a new small refiner, fixer for the weights that `odyssey fixer` has converted,
             or a .safetensors file of either.
-        steps: The default is 2,600 for a small refiner, and 11,000 for Fixer.
+        steps: The default is 1,300 for a small refiner, and 11,000 for Fixer.
         batch: Pairs in a step, over all GPUs. The default is 2 for a small refiner, and 16 for Fixer.
         learning_rate: The default is 0.004 for a small refiner, and 0.00002 for Fixer.
         lpips_weight: Against L2. The default is 0.15 for a small refiner, and 1 for Fixer.

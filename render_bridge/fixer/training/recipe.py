@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from odyssey_jax.errors import InputError
 
 GRAM_SHARE = 1 / 11  # of the steps, at the end: the paper's last 1,000 of 11,000
-WARM_UP_SHARE = 0.02
+WARM_UP_SHARE = 0.04
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,12 +58,12 @@ class Recipe:
 FIXER = Recipe(steps=11_000, batch=16, learning_rate=2e-5, window=None, crops=(128, 512), decay_share=0.0)
 # A small network cannot make up detail that fits, so the paper's weights would cost it 0.3 dB and more.
 SMALL_REFINER = Recipe(
-    steps=2_600,
+    steps=1_300,
     batch=2,
     learning_rate=4e-3,
     window=88,
     crops=(48, 64),
-    decay_share=0.8,
+    decay_share=0.65,
     lpips_weight=0.15,
     gram_weight=0.003,
 )
