@@ -140,7 +140,7 @@ def test_a_tiny_fixer_overfits_and_gives_the_same_images_from_its_file_and_throu
 ):
     pairs, trainers, step = write_pairs(tmp_path / "few", {"cycle": 2}, grain=8), [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *given: trainers.append(given[0]) or step(*given))
-    options = {"steps": 120, "batch": 2, "learning_rate": 1e-3, "lpips_weight": 0.1, "gram_weight": 0}
+    options = {"steps": 120, "batch": 2, "learning_rate": 4e-4, "lpips_weight": 0.01, "gram_weight": 0}
     made = train_refiner(pairs, tmp_path / "out", network=tiny, **options)
     renderings, real = torch.tensor(np.array([pair.images() for pair in index.read_pairs(pairs)])).unbind(1)
     before, after = Fixer.load(tiny)(renderings), (fixer := Fixer.load(made.weights))(renderings)
