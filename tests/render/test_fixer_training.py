@@ -58,7 +58,11 @@ def pairs(tmp_path):
 
 @pytest.fixture
 def tiny(tmp_path):
-    save_weights(random_weights(TINY), file := tmp_path / "tiny.safetensors")
+    """Its last layer begins small, or most steps would go on taking noise away."""
+    weights = random_weights(TINY)
+    for part in "weight", "bias":
+        weights.tensors[f"decoder.conv_out.{part}"] /= 64
+    save_weights(weights, file := tmp_path / "tiny.safetensors")
     return file
 
 
@@ -140,17 +144,15 @@ def test_a_tiny_fixer_overfits_and_gives_the_same_images_from_its_file_and_throu
 ):
     pairs, trainers, step = write_pairs(tmp_path / "few", {"cycle": 2}, grain=8), [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *given: trainers.append(given[0]) or step(*given))
-    options = {"steps": 120, "batch": 2, "learning_rate": 4e-4, "lpips_weight": 0.01, "gram_weight": 0}
+    options = {"steps": 80, "batch": 2, "learning_rate": 2e-4, "lpips_weight": 0.01, "gram_weight": 0}
     made = train_refiner(pairs, tmp_path / "out", network=tiny, **options)
     renderings, real = torch.tensor(np.array([pair.images() for pair in index.read_pairs(pairs)])).unbind(1)
     before, after = Fixer.load(tiny)(renderings), (fixer := Fixer.load(made.weights))(renderings)
-    assert psnr(before.flatten(0, 1), real.flatten(0, 1)) < 12
-    print(psnr(before.flatten(0, 1), real.flatten(0, 1)), psnr(after.flatten(0, 1), real.flatten(0, 1)))
-    assert psnr(after.flatten(0, 1), real.flatten(0, 1)) > 22  # plain grey has 16 dB
-    assert fixer.label.startswith("random weights, trained for 120 steps") and not fixer.is_benchmark
+    assert psnr(before.flatten(0, 1), real.flatten(0, 1)) < 17  # as plain grey is
+    assert psnr(after.flatten(0, 1), real.flatten(0, 1)) > 24
+    assert fixer.label.startswith("random weights, trained for 80 steps") and not fixer.is_benchmark
 
     trained = 127.5 * (trainers[0].network(renderings.permute(0, 3, 1, 2) / 127.5 - 1).clamp(-1, 1) + 1)
-    print((trained.permute(0, 2, 3, 1) - after).abs().max())
     assert (trained.permute(0, 2, 3, 1) - after).abs().max() <= 2  # the file holds bfloat16
     assert (Fixer.load(made.weights, backend="onnx")(renderings).int() - after).abs().max() <= 1
 

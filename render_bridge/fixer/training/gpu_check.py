@@ -32,10 +32,9 @@ def check(device: str = "cuda") -> tuple[bool, str]:
     finding = f"{time.perf_counter() - start:.2f} s a pair"
     if device != "cpu":
         finding += f", in {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
-    trained = trainer.network.named_parameters()
-    unmoved = [name for name, now in trained if torch.equal(now, weights.tensors[name].to(device).float())]
-    finite = bool(torch.cat([first, second]).isfinite().all())
-    finding += "; the loss is not finite" * (not finite) + "".join(
-        f"; {name} has not changed" for name in unmoved[:1]
-    )
-    return finite and not unmoved, finding
+    faults = [] if torch.cat([first, second]).isfinite().all() else ["the loss is not finite"]
+    for name, now in trainer.network.named_parameters():
+        moved = (now.detach() - weights.tensors[name].to(device)).abs().max()
+        if now.ndim > 1 and moved < recipe.learning_rate / 5:  # weight decay alone moves it less
+            faults.append(f"{name} has not changed")
+    return not faults, "; ".join([finding, *faults[:1]])
