@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from odyssey_jax.entry_points import lazy_names
 
 if TYPE_CHECKING:
+    from planners.transfuser.checkpoint import from_checkpoint
     from planners.transfuser.config import PUBLISHED, SMALL, Config
     from planners.transfuser.planner import DiffusionDrive, DiffusionDriveCommand, Ltf, LtfCommand, load
 
@@ -16,11 +17,13 @@ __all__ = [
     "DiffusionDriveCommand",
     "Ltf",
     "LtfCommand",
+    "from_checkpoint",
     "load",
 ]
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
+        ".checkpoint": ("from_checkpoint",),
         ".config": ("PUBLISHED", "SMALL", "Config"),
         ".planner": ("DiffusionDrive", "DiffusionDriveCommand", "Ltf", "LtfCommand", "load"),
     },

@@ -80,8 +80,8 @@ class NormedLinear(nnx.Module):
 
 
 def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    """With PyTorch's epsilon."""
-    return nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
+    """With PyTorch's epsilon and precision."""
+    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
 
 
 def convolution(inputs: int, outputs: int, size: int, rngs: nnx.Rngs) -> nnx.Conv | nnx.Linear:

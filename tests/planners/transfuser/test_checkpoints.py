@@ -1,0 +1,112 @@
+"""The converter, and the networks at the published size.
+
+`published.npz` has each network's keys and shapes in PyTorch, and what the two with the route give for
+`cases.sample(1)` with the weights of `cases.seeded`. They come from NAVSIM's TransFuser and from
+hustvl/DiffusionDrive, with route modules restated from the release. The maps keep every 16th row and column.
+"""
+
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import odyssey_jax as oj
+from odyssey_jax.campaign.planner_lookup import resolve_planner
+from planners.transfuser import PUBLISHED, from_checkpoint
+from planners.transfuser.checkpoint import from_state_dict, release_key
+from planners.transfuser.planner import KINDS
+from planners.transfuser.torch_file import read_state_dict
+from tests.planners.transfuser import cases
+
+GOLDEN = dict(np.load(Path(__file__).with_name("published.npz")))
+
+
+def shapes_of(kind):
+    return json.loads(GOLDEN[f"{kind}.keys"].item())
+
+
+@pytest.mark.parametrize("kind", ["ltf-command", "diffusion-drive-command"])
+def test_the_networks_with_commands_have_the_public_keys(kind):
+    planner, sizes = KINDS[kind], {}
+    for where, leaf in jax.tree.leaves_with_path(planner.blueprint(PUBLISHED)[1:]):
+        key = release_key(jax.tree_util.keystr(where[1:], simple=True, separator="."), planner.diffusion)
+        sizes[key] = sizes.get(key, 0) + leaf.size
+    assert sizes == {key: np.prod(shape) for key, shape in shapes_of(kind).items() if "batches" not in key}
+
+
+def test_every_key_is_accounted_for():
+    state = {key: np.broadcast_to(np.float32(0), shape) for key, shape in shapes_of("ltf-command").items()}
+    early = "_agent_head._mlp_states.0.weight"
+
+    def without(key):
+        return {name: array for name, array in state.items() if name != key}
+
+    for changed, message in [
+        (without("_bev_downscale.bias"), "as ltf-command, it lacks _bev_downscale.bias$"),
+        (without("_backbone.lidar_latent"), "no camera-only"),
+        (state | {"extra": np.zeros(1), "more": np.zeros(1)}, "no place for extra and 1 more"),
+        (state | {early: state[early].T}, r"has the shape \(256, 1024\)"),
+        (state | {"_backbone.lidar_latent": np.full((1, 1, 256, 256), np.nan)}, "latent is not finite"),
+    ]:
+        with pytest.raises(oj.InputError, match=message):
+            from_state_dict(changed)
+
+
+def test_tensors_are_read_without_torch_among_foreign_classes(tmp_path):
+    whole = torch.arange(24.0).reshape(4, 6)
+    state = {"view": whole[1:, 2:].T, "half": torch.nn.Parameter(whole.half()), "count": torch.tensor(7)}
+    for content in state, {"state_dict": state, "hyper_parameters": torch.nn.ReLU(), "path": tmp_path}:
+        torch.save(content, tmp_path / "model.ckpt")
+        np.testing.assert_equal(
+            read_state_dict(tmp_path / "model.ckpt"), {key: value.detach().numpy() for key, value in state.items()}
+        )
+
+
+def test_a_bad_checkpoint_is_explained_and_runs_nothing(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    def refused(message):
+        with pytest.raises(oj.InputError, match=f"model.ckpt: .*{message}"):
+            from_checkpoint(path)
+
+    path = tmp_path / "model.ckpt"
+    refused("no such file")
+    torch.save({"state_dict": {}, "hook": MakesFolder()}, path)
+    refused("would run code")
+    assert not (tmp_path / "made").exists()
+    torch.save({"weight": torch.ones(4, dtype=torch.bfloat16)}, path)
+    refused("'weight' is not a tensor of")
+    torch.save({"weight": torch.ones(4)}, path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    path.write_bytes(path.read_bytes()[:-100])
+    refused("truncated")
+    with zipfile.ZipFile(path, "w") as archive:  # the tensor reaches beyond its memory
+        for name, content in members.items():
+            archive.writestr(name, content[:8] if name.endswith("data/0") else content)
+    refused("truncated")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ltf", "diffusion-drive"])
+def test_a_checkpoint_gives_what_pytorch_gives(kind, tmp_path):
+    state = {key: torch.as_tensor(cases.seeded(key, shape)) for key, shape in shapes_of(kind).items()}
+    path = tmp_path / "model.ckpt"
+    torch.save({"state_dict": {f"agent._transfuser_model.{key}": state[key] for key in state}}, path)
+    planner = resolve_planner(path)
+    path.unlink()
+    assert (type(planner), planner.config) == (KINDS[kind], PUBLISHED)
+    with jax.default_matmul_precision("highest"):
+        prediction = jax.jit(type(planner).predict)(planner, cases.sample(1), jax.random.key(0))
+    found = prediction._asdict() | prediction.modes[-1]._asdict()
+    found |= {"plan": prediction.plan, "semantics": prediction.semantics[::16, ::16]}
+    for name in ("plan", "boxes", "box_logits", "semantics", *(("poses", "logits") if planner.diffusion else ())):
+        # A box's centre is 32 m times a tanh, and PyTorch's own rounding moves it by 7e-5 m.
+        assert abs(found[name] - GOLDEN[f"{kind}.{name}"]).max() < (3e-4 if name == "boxes" else 1e-4), name
