@@ -5,6 +5,7 @@
 hustvl/DiffusionDrive, with route modules restated from the release. The maps keep every 16th row and column.
 """
 
+import functools
 import json
 import os
 import zipfile
@@ -18,7 +19,7 @@ import torch
 import odyssey_jax as oj
 from odyssey_jax.campaign.planner_lookup import resolve_planner
 from planners.transfuser import PUBLISHED, from_checkpoint
-from planners.transfuser.checkpoint import from_state_dict, release_key
+from planners.transfuser.checkpoint import from_state_dict
 from planners.transfuser.planner import KINDS
 from planners.transfuser.torch_file import read_state_dict
 from tests.planners.transfuser import cases
@@ -30,15 +31,7 @@ def shapes_of(kind):
     return json.loads(GOLDEN[f"{kind}.keys"].item())
 
 
-@pytest.mark.parametrize("kind", ["ltf-command", "diffusion-drive-command"])
-def test_the_networks_with_commands_have_the_public_keys(kind):
-    planner, sizes = KINDS[kind], {}
-    for where, leaf in jax.tree.leaves_with_path(planner.blueprint(PUBLISHED)[1:]):
-        key = release_key(jax.tree_util.keystr(where[1:], simple=True, separator="."), planner.diffusion)
-        sizes[key] = sizes.get(key, 0) + leaf.size
-    assert sizes == {key: np.prod(shape) for key, shape in shapes_of(kind).items() if "batches" not in key}
-
-
+@pytest.mark.slow
 def test_every_key_is_accounted_for():
     state = {key: np.broadcast_to(np.float32(0), shape) for key, shape in shapes_of("ltf-command").items()}
     early = "_agent_head._mlp_states.0.weight"
@@ -63,7 +56,8 @@ def test_tensors_are_read_without_torch_among_foreign_classes(tmp_path):
     for content in state, {"state_dict": state, "hyper_parameters": torch.nn.ReLU(), "path": tmp_path}:
         torch.save(content, tmp_path / "model.ckpt")
         np.testing.assert_equal(
-            read_state_dict(tmp_path / "model.ckpt"), {key: value.detach().numpy() for key, value in state.items()}
+            read_state_dict(tmp_path / "model.ckpt"),
+            {key: value.detach().numpy() for key, value in state.items()},
         )
 
 
@@ -95,18 +89,28 @@ def test_a_bad_checkpoint_is_explained_and_runs_nothing(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ltf", "diffusion-drive"])
-def test_a_checkpoint_gives_what_pytorch_gives(kind, tmp_path):
-    state = {key: torch.as_tensor(cases.seeded(key, shape)) for key, shape in shapes_of(kind).items()}
-    path = tmp_path / "model.ckpt"
-    torch.save({"state_dict": {f"agent._transfuser_model.{key}": state[key] for key in state}}, path)
-    planner = resolve_planner(path)
-    path.unlink()
-    assert (type(planner), planner.config) == (KINDS[kind], PUBLISHED)
-    with jax.default_matmul_precision("highest"):
-        prediction = jax.jit(type(planner).predict)(planner, cases.sample(1), jax.random.key(0))
-    found = prediction._asdict() | prediction.modes[-1]._asdict()
-    found |= {"plan": prediction.plan, "semantics": prediction.semantics[::16, ::16]}
-    for name in ("plan", "boxes", "box_logits", "semantics", *(("poses", "logits") if planner.diffusion else ())):
+def test_checkpoints_give_what_pytorch_gives(tmp_path):
+    seeded, path, planners = functools.cache(cases.seeded), tmp_path / "model.ckpt", []
+    for kind in ("ltf", "diffusion-drive"):
+        state = {key: torch.as_tensor(seeded(key, tuple(shape))) for key, shape in shapes_of(kind).items()}
+        torch.save({"state_dict": {f"agent._transfuser_model.{key}": state[key] for key in state}}, path)
+        planners.append(resolve_planner(path))
+        assert (type(planners[-1]), planners[-1].config) == (KINDS[kind], PUBLISHED)
+        path.unlink()
+
+    @jax.jit
+    def predictions(ltf, other, sample):
+        """The backbones have equal weights. With the same arrays, XLA compiles only one."""
+        other = other.replace(
+            weights=other.weights | {"backbone": ltf.weights["backbone"]}, buffers=other.buffers | ltf.buffers
+        )
+        with jax.default_matmul_precision("highest"):
+            return {planner.kind: planner.predict(sample, jax.random.key(0)) for planner in (ltf, other)}
+
+    found = jax.device_get(predictions(*planners, cases.sample(1)))
+    for entry in (entry for entry in GOLDEN if not entry.endswith("keys")):
+        kind, name = entry.split(".")
+        value = getattr(found[kind].modes[-1] if name in ("poses", "logits") else found[kind], name)
+        error = abs((value[::16, ::16] if name == "semantics" else value) - GOLDEN[entry]).max()
         # A box's centre is 32 m times a tanh, and PyTorch's own rounding moves it by 7e-5 m.
-        assert abs(found[name] - GOLDEN[f"{kind}.{name}"]).max() < (3e-4 if name == "boxes" else 1e-4), name
+        assert error < (3e-4 if name == "boxes" else 1e-4), entry

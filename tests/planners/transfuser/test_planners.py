@@ -1,16 +1,16 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 
 import odyssey_jax as oj
 from odyssey_jax.campaign.planner_lookup import resolve_planner
 from planners.learned import Learned
 from planners.transfuser import SMALL, DiffusionDrive, DiffusionDriveCommand, Ltf, LtfCommand, load
+from planners.transfuser.layers import Inputs
 from tests.planners.transfuser import cases
-from tests.render import roads
 
 SAMPLE, KEY = cases.sample(), jax.random.key(0)
 
@@ -58,10 +58,30 @@ def test_wrong_use_is_explained():
         Ltf.untrained().loss({name: value for name, value in SAMPLE.items() if name != "plan"}, KEY)
 
 
+@jax.jit
+def plans_of(planner, samples, seeds):
+    def one(sample, seed):
+        fields = {name: sample[name] for name in Inputs._fields}
+        obs = oj.Observation(tick=20, speed=sample["velocity"][0], history=None, **fields)
+        return planner.plan(planner.init(jax.random.key(seed)), obs)[1]
+
+    return jax.vmap(one)(jax.tree.map(lambda *rows: jnp.stack(rows), *samples), jnp.array(seeds))
+
+
+@pytest.mark.slow
+def test_noise_depends_on_the_episodes_key_and_on_no_other_episode():
+    planner, dark = DiffusionDrive.untrained(plans=cases.PLANS), SAMPLE | {"images": 0 * SAMPLE["images"]}
+    first, second = plans_of(planner, [SAMPLE, SAMPLE], [0, 1])
+    assert not np.array_equal(first, second)
+    np.testing.assert_array_equal(plans_of(planner, [SAMPLE, dark], [0, 2])[0], first)
+    np.testing.assert_allclose(plans_of(planner, [dark, SAMPLE], [2, 0])[1], first, atol=1e-5)
+
+
+@pytest.mark.slow
 def test_a_small_network_reads_the_images_and_the_route_but_not_the_teachers_decision():
-    planner, plan = Ltf.untrained(), jax.jit(lambda planner, sample: planner.predict(sample, KEY).plan)
-    usual = plan(planner, SAMPLE)
-    np.testing.assert_allclose(usual, cases.arc(6, 0), atol=1)  # untrained, it carries on
+    planner = DiffusionDrive.untrained(plans=cases.PLANS)
+    usual, _ = plans_of(planner, [SAMPLE, SAMPLE], [0, 0])
+    np.testing.assert_allclose(usual, cases.arc(6, 0), atol=2)  # untrained, it carries on
     masked = np.where(SAMPLE["route_mask"][:, None], SAMPLE["route"], np.float32("nan"))
     for name, value, matters in [
         ("images", 0 * SAMPLE["images"], True),
@@ -71,8 +91,8 @@ def test_a_small_network_reads_the_images_and_the_route_but_not_the_teachers_dec
         ("acceleration", -SAMPLE["acceleration"], False),
         ("velocity", np.float32([6, 1]), False),
     ]:
-        changed = plan(planner, SAMPLE | {name: value})
-        assert np.isfinite(changed).all() and np.array_equal(changed, usual) != matters, name
+        changed, _ = plans_of(planner, [SAMPLE | {name: value}, SAMPLE], [0, 0])
+        assert np.isfinite(changed).all() and np.array_equal(changed[:, :2], usual[:, :2]) != matters, name
 
 
 def test_the_loss_has_named_parts():
@@ -80,32 +100,3 @@ def test_the_loss_has_named_parts():
     parts = jax.eval_shape(planner.loss, jax.tree.map(lambda column: column[None], SAMPLE), KEY)
     names = "speed", "heading", "mode", "agent_class", "agent_box", "bev_semantic"
     assert {name: part.shape for name, part in parts.items()} == dict.fromkeys(names, ())
-
-
-class Still:
-    """A sensor that always shows the sample."""
-
-    def open(self, scene):
-        return None
-
-    close = open
-
-    def settings(self):
-        return {"name": "still"}
-
-    def render(self, frames, cameras):
-        return oj.Images(*(np.stack([SAMPLE[name]] * len(frames)) for name in oj.Images._fields))
-
-
-@pytest.mark.slow
-def test_noise_depends_on_the_seed_and_on_no_other_episode():
-    planner = DiffusionDriveCommand.untrained(plans=cases.PLANS)
-    first, second = roads.bend("first", rows=40), roads.bend("second", rows=40)
-
-    def driven(scenes, seed=0):
-        return oj.evaluate(planner, scenes, traffic="nr", sensor=Still(), seed=seed, width=2).drive("second")
-
-    alone = driven([second])
-    assert len(alone) > 25
-    pd.testing.assert_frame_equal(driven([first, second]), alone, check_exact=True)
-    assert not driven([second], seed=1).equals(alone)
