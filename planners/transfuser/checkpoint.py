@@ -113,7 +113,7 @@ _DENOISER = (
         r"\.plan\.": ".task_decoder.plan_reg_branch.",
     }
 )
-_LEAVES = {
+_LEAVES: Mapping = {
     r"linears\.(\d)": lambda match: str(2 * int(match[1])),  # a Sequential also counts its ReLUs
     r"\.(kernel|scale)$": ".weight",
     r"\.(mean|var)$": r".running_\1",

@@ -83,7 +83,7 @@ def mirrored(sample: dict[str, Array], side: Float[Array, ""]) -> dict[str, Arra
 
 def plan_losses(network: Network, prediction: Prediction, sample: Mapping[str, Array]) -> Parts:
     """Summed over the head's layers. DiffusionDrive's mode of the nearest anchor has to win, and to fit."""
-    plan, nearest = sample["plan"], np.ones(1, np.float32)
+    plan, nearest = sample["plan"], jnp.ones(1)
     if network.denoiser is not None:
         distance = jnp.linalg.norm(network.denoiser.anchors[...] - plan[None, :, :2], axis=-1).mean(axis=1)
         nearest = jax.nn.one_hot(jnp.argmin(distance), len(distance))

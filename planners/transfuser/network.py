@@ -193,8 +193,9 @@ def _route_shape(route: Float[Array, "120 5"], mask: Bool[Array, "120"]) -> Floa
 def blueprint(config: Config, diffusion: bool, routed: bool) -> tuple[nnx.GraphDef, Weights, Weights]:
     """The network's structure, and the shapes of its weights and of its buffers, which are not trained."""
     network = nnx.eval_shape(lambda: Network(config, diffusion, routed, nnx.Rngs(0)))
-    structure, weights, buffers = nnx.split(network, nnx.Param, ...)
-    return structure, nnx.to_pure_dict(weights), nnx.to_pure_dict(buffers)
+    structure, *states = nnx.split(network, nnx.Param, ...)
+    weights, buffers = map(nnx.to_pure_dict, states)
+    return structure, weights, buffers
 
 
 def initial_values(shapes: Weights, seed: int) -> Weights:
