@@ -1,7 +1,8 @@
 """The losses of the plan, of the vehicles' boxes and of the semantic map, on a batch of `odyssey dataset`.
 
 At the published size they are the public code's, with its weights. Our maps have no walkways, so crosswalks
-take that class. The small size compares plans by `motion.errors`, and mirrors half of its samples.
+take that class. The small size compares plans by `motion.errors`. It mirrors half of its samples, and gives
+half another speed.
 """
 
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt8
 from odyssey_jax.inputs import bev
 from odyssey_jax.scene.types import ActorKind, Command
 from planners.transfuser import motion
+from planners.transfuser.config import POSES
 from planners.transfuser.layers import Grid, Inputs
 from planners.transfuser.network import BOX_RANGE_M, CLASSES, Network, Prediction
 
@@ -28,7 +30,7 @@ MATCHING_CLASS_WEIGHT = 10.0
 LTF_WEIGHTS = {"trajectory": 10.0, "agent_class": 10.0, "agent_box": 1.0, "bev_semantic": 10.0}
 DIFFUSION_WEIGHTS = LTF_WEIGHTS | {"trajectory": 12 * 8.0, "mode": 12 * 10.0, "bev_semantic": 14.0}
 SMALL_WEIGHTS = {
-    "speed": 2.0,
+    "speed": 3.0,
     "heading": 15.0,
     "mode": 5.0,
     "agent_class": 0.1,
@@ -41,16 +43,20 @@ def losses(network: Network, batch: Mapping[str, Any], key: PRNGKeyArray) -> Par
     """The weighted parts, whose sum is the loss."""
 
     def of_sample(sample: dict[str, Array], key: PRNGKeyArray) -> tuple[Parts, Array]:
-        mirror_key, key = jax.random.split(key)
+        mirror_key, speed_key, key = jax.random.split(key, 3)
         side = jax.random.rademacher(mirror_key, (), jnp.float32) if network.lifted else jnp.ones(())
         sample = mirrored(sample, side)
-        prediction = network(Inputs(*map(sample.get, Inputs._fields)), key, training=True)  # type: ignore[arg-type]
+        inputs, added = Inputs._make(map(sample.get, Inputs._fields)), jnp.zeros(3 * POSES)
+        if network.lifted:
+            velocity, added = motion.other_speed(sample["velocity"], speed_key)
+            inputs = inputs._replace(velocity=velocity)
+        prediction = network(inputs, key, training=True)
         labels = semantic_labels(
             sample["bev_bits"], network.backbone.semantic_grid, prediction.semantics.shape[-1]
         )
         boxes, present = box_labels(sample["actors"], sample["actors_kind"], len(prediction.boxes))
         return {
-            **plan_losses(network, prediction, sample),
+            **plan_losses(network, prediction, sample, added),
             **box_losses(prediction, boxes, present),
             "bev_semantic": semantic_loss(prediction.semantics, jnp.where(side < 0, labels[:, ::-1], labels)),
         }, present.sum()
@@ -81,7 +87,9 @@ def mirrored(sample: dict[str, Array], side: Float[Array, ""]) -> dict[str, Arra
     return sample | changed
 
 
-def plan_losses(network: Network, prediction: Prediction, sample: Mapping[str, Array]) -> Parts:
+def plan_losses(
+    network: Network, prediction: Prediction, sample: Mapping[str, Array], added: motion.Outputs
+) -> Parts:
     """Summed over the head's layers. DiffusionDrive's mode of the nearest anchor has to win, and to fit."""
     plan, nearest = sample["plan"], jnp.ones(1)
     if network.denoiser is not None:
@@ -90,7 +98,7 @@ def plan_losses(network: Network, prediction: Prediction, sample: Mapping[str, A
     layers = []
     for modes in prediction.modes:
         if network.lifted:
-            outputs = jnp.sum(nearest[:, None] * modes.outputs, axis=0)
+            outputs = jnp.sum(nearest[:, None] * modes.outputs, axis=0) - added
             errors = motion.errors(outputs, sample["velocity"], sample["acceleration"][0], plan)
             parts = dict(zip(("speed", "heading"), errors, strict=True))
         else:

@@ -8,11 +8,12 @@ The controller steers slowly, so the first headings lead the path, as in the exp
 fixed code. A network that saw the yaw rate for it would learn to carry on turning as it does.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from odyssey_jax.geometry.frames import unwrap
 from odyssey_jax.rules import REAR_AXLE_TO_CENTER_M
@@ -29,6 +30,7 @@ CURVATURE_UNIT = 0.03  # 1/m
 STANDING_MPS = 0.2  # less is taken as zero: a mean over "wait" and "go" would creep across a stop line
 JERK_LIMITED_MPS2 = 0.8  # a command this far from the present acceleration is at the expert's limit of jerk
 _BOUND_MPS = np.where(PLAN_TIMES <= 1.5, 2 * PLAN_TIMES, 0)  # by which a plan may then go further
+OTHER_SPEED_MPS, RETURN_S = (-3.0, 4.0), (1.3, 2.5)  # it returns sooner from too fast than from too slow
 _MIDDLES_S = PLAN_TIMES - STEP_S / 2
 _EDGES_M = np.polyval([0.14, 1.2, 0], np.arange(2 * POSES + 1)).astype(np.float32)  # up to 55 m
 # The controller reads the first second and a half. The rest teaches the network to look ahead.
@@ -73,6 +75,21 @@ def errors(
     )
     speed_error = jnp.sum(_EMPHASIS * optax.huber_loss(excess / PLAN_TIMES))
     return speed_error, jnp.sum(_EMPHASIS * astray / PLAN_TIMES) / 2
+
+
+def other_speed(velocity: Velocity, key: PRNGKeyArray) -> tuple[Velocity, Outputs]:
+    """For half of the samples another speed, and what that adds to the right outputs.
+
+    A teacher is seldom too fast for what lies ahead, so its drives alone teach that any speed is the right
+    one. Here the ego starts faster or slower, and is to return exponentially to the teacher's speeds.
+    """
+    changes, share = jax.random.uniform(key, (2,))
+    least, most = OTHER_SPEED_MPS
+    surplus = jnp.where(
+        changes < 0.5, jnp.maximum(least + share * (most - least), -jnp.abs(velocity[0])), 0.0
+    )
+    accel = surplus * jnp.expm1(-_MIDDLES_S / jnp.where(surplus > 0, *RETURN_S)) / _MIDDLES_S
+    return velocity.at[0].add(surplus), jnp.pad(accel, (0, 2 * POSES))
 
 
 def _lead(outputs: Outputs, velocity: Velocity, arcs: Steps) -> Steps:

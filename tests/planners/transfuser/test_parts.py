@@ -100,6 +100,18 @@ def test_to_outdo_a_teacher_at_its_limit_of_jerk_is_no_error_at_first():
     assert easing < 1e-4 and steady == pressing > 0.05
 
 
+def test_an_ego_at_another_speed_is_to_return_to_the_teachers():
+    keys = jax.random.split(jax.random.key(0), 200)
+    velocity, added = map(
+        np.asarray, jax.vmap(lambda key: motion.other_speed(jax.numpy.array([2.0, 0]), key))(keys)
+    )
+    surplus = velocity[:, 0] - 2
+    left = surplus[:, None] + added[:, :8] * (cases.TIMES - 0.25)
+    assert surplus.min() == -2 and 3.5 < surplus.max() <= 4 and 0.4 < np.mean(surplus == 0) < 0.6
+    assert (np.diff(abs(left)) <= 0).all() and (abs(left[:, -1]) <= abs(surplus) / 4).all()
+    assert (left * surplus[:, None] >= 0).all() and not added[:, 8:].any()
+
+
 def test_an_ego_that_turns_off_a_straight_path_is_steered_back_and_the_path_stays():
     poses, _ = plan_and_errors(np.zeros(24), 6.0, 0.005, cases.arc(6, 0.05))
     assert (poses[:2, 2] < -0.01).all() and not np.any(poses[:, 1]) and poses[-1, 2] == 0
