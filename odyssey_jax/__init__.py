@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from odyssey_jax.inputs.cameras import Cameras
     from odyssey_jax.inputs.observation import Observation, observe
     from odyssey_jax.navsim.score_plans import score_plans
+    from odyssey_jax.report.failures import plot_failures
     from odyssey_jax.report.gradients import Sensitivities
     from odyssey_jax.report.results import Episode, Results
     from odyssey_jax.rules import Rules
@@ -52,6 +53,7 @@ _EXPORTS = {
     ".scoring.score": ("Score", "penalties", "score"),
     ".navsim.score_plans": ("score_plans",),
     ".report.results": ("Episode", "Results"),
+    ".report.failures": ("plot_failures",),
     ".report.gradients": ("Sensitivities",),
     ".rules": ("Rules",),
     ".engine.host_planner": ("Batch", "HostPlanner"),

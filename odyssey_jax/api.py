@@ -10,11 +10,13 @@ from typing import Any
 import pandas as pd
 
 from odyssey_jax.analysis import falsification
+from odyssey_jax.analysis.hazard_search import HazardSearch
 from odyssey_jax.analysis.sensitivity import sensitivities_of
 from odyssey_jax.analysis.settings import traceable
 from odyssey_jax.analysis.slopes import EpisodeGradient, program_for
 from odyssey_jax.analysis.smooth import check_options
-from odyssey_jax.analysis.sweeps import run_sweep
+from odyssey_jax.analysis.sweeps import Sweep
+from odyssey_jax.analysis.variants import opened
 from odyssey_jax.campaign.episodes import episode_key
 from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.local_runner import RunConfig
@@ -25,8 +27,9 @@ from odyssey_jax.campaign.store import Store
 from odyssey_jax.engine.failures import name_of
 from odyssey_jax.engine.host_planner import HostPlanner
 from odyssey_jax.engine.policy import random_key
+from odyssey_jax.engine.pool import default_width, policy_for
 from odyssey_jax.engine.sensor import Sensor
-from odyssey_jax.engine.sensor_choice import Rendering
+from odyssey_jax.engine.sensor_choice import Rendering, sensor_for
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.planner import Planner
 from odyssey_jax.episode.tick import as_traffic
@@ -154,13 +157,17 @@ def sweep(
     traffic: str | Traffic | Sequence[str | Traffic] = "nr",
     rules: str | Rules = "official",
     seed: int = 0,
+    window_s: float | None = None,
+    sensor: Sensor | Rendering | None = None,
 ) -> pd.DataFrame:
     """Exact scores: a row for each planner, scene, kind of traffic and combination of the grid's values.
 
     Args:
-        planners: A JAX planner as `evaluate` takes one, a list of them, or a dict that names them.
+        planners: A planner as `evaluate` takes one, a list of them, or a dict that names them.
         grid: The values of each leaf, by names such as "penalty.red_light" or "planner.speed_mps".
+            A name such as "jaywalker.trigger_s" is a parameter of the scripted actor with that id.
         scenes: As in `evaluate`, and so are the other options.
+        window_s: Drive each variant of that actor only for so long after its trigger, and score none.
 
     Example:
         >>> table = sweep("route", {"planner.speed_mps": [4.0, 8.0]}, load_scenes()[0])
@@ -174,7 +181,8 @@ def sweep(
     if not isinstance(grid, Mapping):
         raise InputError(f'a grid is a dict such as {{"penalty.red_light": [0.5, 0.7]}}, not {grid!r}')
     entries = list_scenes(BUNDLED if scenes is None else scenes)
-    return run_sweep(planners, grid, entries, _modes(traffic), as_rules(rules), operator.index(seed))
+    options = _modes(traffic), as_rules(rules), operator.index(seed), window_s, sensor
+    return Sweep(grid, entries, *options).run(planners)
 
 
 def sensitivities(
@@ -215,19 +223,47 @@ def falsify(
     seed: int = 0,
     max_shift_s: float = 1.0,
     drives: int = 20,
+    hazards: str | Sequence[str] | bool | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    variants: int = 256,
+    out: str | os.PathLike | None = None,
+    sensor: Sensor | Rendering | None = None,
 ) -> pd.DataFrame:
-    """Search each episode for one actor whose timing, shifted a little, causes a charged collision.
+    """Search for collisions that are charged to a planner.
+
+    If the scenes have hazards, it searches each one's parameters for a collision that braking would avoid.
+    Otherwise it searches each episode for one logged actor whose timing, shifted a little, causes one. That
+    takes a JAX planner without cameras, and compiles a gradient, which takes minutes on a CPU.
 
     Args:
-        planner: A JAX planner as `evaluate` takes one.
-        max_shift_s: How much earlier or later an actor may run.
-        drives: How many times each episode may be driven and differentiated.
+        planner: As in `evaluate`, and so are `scenes`, `traffic`, `rules`, `seed` and `sensor`.
+        max_shift_s: How much earlier or later a logged actor may run.
+        drives: How many times each episode may be driven and differentiated for that.
+        hazards: The names or ids of those to search. True is all, and False shifts logged actors instead.
+        ranges: The least and the greatest value of some parameters, beside or instead of a hazard's own.
+        variants: How many of each hazard may be driven.
+        out: A folder for the scenes that are found.
 
     Example:
-        The first call compiles the gradient of a whole episode, which takes minutes on a CPU.
-
-        >>> falsify("route", load_scenes()[0], max_shift_s=0.5)  # doctest: +SKIP
+        >>> import odyssey_jax as oj
+        >>> scene = oj.add_hazard(load_scenes()[0], "jaywalker", at_m=60)
+        >>> falsify("route", scene)[["hazard", "falsified"]].values.tolist()
+        [['jaywalker', True]]
     """
+    if hazards is None:
+        scenes = list_scenes(BUNDLED if scenes is None else scenes)
+        tracks = (track for entry in scenes for track in entry.load().tracks)
+        hazards = any(track.script and track.script.hazard for track in tracks)
+    if hazards:
+        names = [] if hazards is True else [hazards] if isinstance(hazards, str) else list(hazards)
+        entries, seed = list_scenes(BUNDLED if scenes is None else scenes), operator.index(seed)
+        with opened(planner, seed) as found:
+            policy = policy_for(found, sensor_for(found, sensor))
+            search = HazardSearch(policy, _modes(traffic), as_rules(rules), seed, default_width(found))
+            folder = None if out is None else Path(out)
+            return _labelled(search.run(search.hazards(entries, names), ranges or {}, variants, folder))
+    if ranges or out is not None or sensor is not None:
+        raise InputError("`ranges`, `out` and `sensor` are for the search of hazards: see `add_hazard`")
     if not 0 < max_shift_s < math.inf or operator.index(drives) < 3:
         raise InputError(f"a search needs max_shift_s above 0 and 3 drives, not {max_shift_s} and {drives}")
     probes = _probes(traceable(planner, "a gradient"), scenes, traffic, as_rules(rules), seed)

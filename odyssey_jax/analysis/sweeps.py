@@ -1,33 +1,40 @@
-"""Exact scores over a grid of rules and planner parameters."""
+"""Exact scores over a grid of rules, of planners' parameters and of a scripted actor's."""
 
 import functools
 import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
-from odyssey_jax.analysis.settings import leaf_name, settings, traceable, with_values
+from odyssey_jax.analysis.avoidance import forecast
+from odyssey_jax.analysis.forks import forked
+from odyssey_jax.analysis.grids import Axes, Grid, check_leaves
+from odyssey_jax.analysis.settings import with_values
+from odyssey_jax.analysis.variants import COLUMNS, Case, Met, opened
 from odyssey_jax.campaign.episodes import episode_key
-from odyssey_jax.campaign.loading import Loader, Prepared
+from odyssey_jax.campaign.loading import Loader
 from odyssey_jax.campaign.records import DECIMALS
 from odyssey_jax.campaign.scene_list import Entry
+from odyssey_jax.engine.camera_policy import CameraPolicy
 from odyssey_jax.engine.failures import Failure
-from odyssey_jax.engine.policy import JaxPolicy
+from odyssey_jax.engine.host_planner import HostPlanner, HostPolicy
+from odyssey_jax.engine.policy import JaxPolicy, Policy
 from odyssey_jax.engine.pool import Driven, EpisodeSpec, default_width, drive
+from odyssey_jax.engine.sensor import Sensor, cameras_of
+from odyssey_jax.engine.sensor_choice import Rendering, sensor_for
 from odyssey_jax.engine.simulator import is_reactive
-from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.compiling import compiling
 from odyssey_jax.episode.planner import Planner
 from odyssey_jax.episode.prepare import padded
-from odyssey_jax.errors import InputError, first_few
-from odyssey_jax.rules import Rules
+from odyssey_jax.errors import InputError
+from odyssey_jax.rules import DT, Rules
 from odyssey_jax.scene.scorability import UNSCORABLE
+from odyssey_jax.scene.script import NEVER_S
 from odyssey_jax.scoring.score import METRICS, NEED_MAP, score_of, scored_tables
 from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.overflow import TOO_LARGE
@@ -35,121 +42,154 @@ from odyssey_jax.world.state import End, Trace
 from odyssey_jax.world.tables import World
 from odyssey_jax.xla import single_precision
 
-MAX_POINTS = 100_000
-_SCORING = ("penalty.", "comfort.", "matcher.")  # no drive depends on these
 _SCORINGS = 64  # that run together
+_MANY, _WIDE = (
+    1024,
+    128,
+)  # so many windows repay compiling for so many rows, which share the cost of each call
 
-
-class Grid(NamedTuple):
-    """Every combination of some values, a row each."""
-
-    names: tuple[str, ...]
-    points: Float[np.ndarray, "points names"]
-
-    @classmethod
-    def of(cls, values: Mapping[str, Sequence[float]]) -> "Grid":
-        """The grid of no names has one point."""
-        return cls(tuple(values), np.array(list(itertools.product(*values.values())), float))
-
-    def batches(self, width: int) -> Iterator[tuple[Float[np.ndarray, "width names"], int]]:
-        """Batches of one size, so that they share a program, and how many points of each are real."""
-        width = min(width, len(self.points))
-        for part in np.split(self.points, range(width, len(self.points), width)):
-            yield np.pad(part, [(0, width - len(part)), (0, 0)], "edge"), len(part)
+Row = dict[str, Any]
 
 
 @dataclass(eq=False, kw_only=True)
-class _Job(EpisodeSpec):
-    order: tuple[int, ...]  # of its rows in the table
+class _Job(Case):
+    about: dict[str, Any]  # the first columns of its rows
+    order: tuple[int, ...]  # of those rows in the table
 
 
-def run_sweep(
-    planners: Mapping[str, Any],
-    grid: Mapping[str, Sequence[float]],
-    entries: Sequence[Entry],
-    traffic: Mapping[str, Traffic],
-    rules: Rules,
-    seed: int,
-) -> pd.DataFrame:
-    """A row for each planner, scene, traffic mode and point of the grid."""
-    values = {name: _numbers(name, given) for name, given in grid.items()}
-    if (count := math.prod(map(len, values.values()))) > MAX_POINTS:
-        raise InputError(f"the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
-    for label, planner in planners.items():
-        _sweepable(label, planner, rules, list(values))
-    driving, scoring = (
-        Grid.of({name: axis for name, axis in values.items() if name.startswith(_SCORING) == wanted})
-        for wanted in (False, True)
-    )
-    rows = {}
-    for number, (label, given) in enumerate(planners.items()):
-        planner = traceable(given, label)  # now, so that the modules beside its file are its own
-        scenes = _scenes(entries, traffic, Loader(rules, planner.inputs))
-        left_out = {name for (name, _), ready in scenes.items() if ready.legend.unscorable}
-        policy = JaxPolicy(planner, noted=False, vary=functools.partial(_varied, rules, driving.names))
-        jobs = (
+@dataclass(frozen=True)
+class Sweep:
+    """What is the same for all planners."""
+
+    grid: Mapping[str, Sequence[float]]
+    entries: Sequence[Entry]
+    traffic: Mapping[str, Traffic]
+    rules: Rules
+    seed: int
+    window_s: float | None
+    sensor: Sensor | Rendering | None
+
+    def run(self, planners: Mapping[str, Any]) -> pd.DataFrame:
+        """A row for each planner, scene, traffic mode and point of the grid."""
+        axes, rows, unmapped = Axes.of(self.grid, self.rules), {}, set()
+        if self.window_s is not None:
+            _check_window(self.window_s, axes)
+        for label, given in planners.items() if len(planners) > 1 else ():
+            with opened(given, self.seed) as planner:
+                check_leaves(label, planner, self.rules, axes)
+        for number, (label, given) in enumerate(planners.items()):
+            # It is looked up now, so that the modules beside its file are its own.
+            with opened(given, self.seed) as planner:
+                check_leaves(label, planner, self.rules, axes)
+                for job, found in self._rows(planner, axes):
+                    place, *rest = job.order
+                    rows[place, number, *rest] = [{"planner": label} | job.about | row for row in found]
+                    unmapped |= set() if job.legend.has_lane_map else {job.about["scene"]}
+        outcomes, metrics = COLUMNS if axes.actor else (), METRICS if self.window_s is None else ()
+        table = pd.DataFrame(
+            [row for order in sorted(rows) for row in rows[order]],
+            columns=["planner", *self.grid, "scene", "react", "end", *outcomes, *metrics],
+        )
+        if metrics:
+            table.loc[table["RouteDS"].isna() & (table["end"] != UNSCORABLE), "RouteDS"] = (
+                0.0  # as in a sheet
+            )
+        if metrics and unmapped:
+            table["partial"] = table["scene"].isin(unmapped)
+            table[list(NEED_MAP)] = table[list(NEED_MAP)].mask(table["partial"], axis=0)
+        return table.astype({"avoidable": "boolean"}) if outcomes else table
+
+    def _rows(self, planner: Planner | HostPlanner, axes: Axes) -> Iterator[tuple[_Job, Iterable[Row]]]:
+        policy, width = self._policy(planner, axes.driving.names), default_width(planner)
+        if self.window_s and isinstance(policy, JaxPolicy) and len(axes.scripted.points) >= _MANY:
+            width = max(width, _WIDE)
+        jobs = self._jobs(policy, axes)
+        if axes.actor:
+            jobs = self._variants(policy, jobs, axes, width)
+        if self.window_s is not None:
+            yield from (
+                (job, _blanks(axes.scoring, UNSCORABLE) if job.legend.unscorable else [{}]) for job in jobs
+            )
+            return
+        for job, outcome in drive(policy, jobs, self.traffic, width):
+            if job.legend.unscorable:
+                yield job, _blanks(axes.scoring, UNSCORABLE)
+                continue
+            job.check()
+            if axes.actor and isinstance(outcome, Driven):
+                job.about |= _outcome(job, Met.of(outcome.trace, job.slot or 0, job.track))
+            yield job, _scores(job, outcome, axes.scoring)
+
+    def _policy(self, planner: Planner | HostPlanner, names: tuple[str, ...]) -> Policy:
+        policy: Policy = (
+            HostPolicy(planner)
+            if isinstance(planner, HostPlanner)
+            else JaxPolicy(planner, noted=False, vary=functools.partial(_varied, self.rules, names))
+        )
+        sensor = sensor_for(planner, self.sensor)
+        return policy if sensor is None else CameraPolicy(policy, sensor, cameras_of(planner))
+
+    def _jobs(self, policy: Policy, axes: Axes) -> Iterator[_Job]:
+        """One for each episode and each point that changes its drive. All scenes are prepared first."""
+        loader, scenes = Loader(self.rules, policy.inputs), {}
+        for entry, (react, model) in itertools.product(self.entries, self.traffic.items()):
+            ready = loader.prepared(entry, reactive=is_reactive(model), with_scene=policy.needs_scenes)
+            if isinstance(ready, Failure):
+                raise InputError(ready.reason)
+            scenes[entry.name, react] = ready
+        slots = axes.slots({name: ready.legend for (name, _), ready in scenes.items()})
+        return (
             _Job(
-                name=entry.name,
-                key=episode_key(seed, entry.name, react),
-                swept=point,
+                name=f"{entry.name}/{react}",
+                key=episode_key(self.seed, entry.name, react),
+                scene=scenes[entry.name, react].scene,
+                swept=list(point.values()),
                 tables=scenes[entry.name, react].tables,
                 react=react,
-                rules=with_values(None, rules, dict(zip(driving.names, point, strict=True)))[1],
-                order=(place, number, mode, index),
+                rules=with_values(None, self.rules, point)[1],
+                legend=scenes[entry.name, react].legend,
+                slot=slots[entry.name],
+                about={"scene": entry.name, "react": react} | point,
+                order=(place, mode, index),
             )
-            for (place, entry), (mode, react) in itertools.product(enumerate(entries), enumerate(traffic))
-            for index, point in enumerate(driving.points.tolist())
+            for (place, entry), (mode, react) in itertools.product(
+                enumerate(self.entries), enumerate(self.traffic)
+            )
+            if entry.name in slots
+            for index, point in enumerate(axes.driving.rows())
         )
-        for job, outcome in drive(policy, jobs, traffic, default_width(planner)):
-            about: dict[str, Any] = {"planner": label, "scene": job.name, "react": job.react}
-            about |= dict(zip(driving.names, job.swept, strict=True))
-            found = _blanks(scoring, UNSCORABLE) if job.name in left_out else _scores(job, outcome, scoring)
-            rows[job.order] = [about | row for row in found]
-    table = pd.DataFrame(
-        [row for order in sorted(rows) for row in rows[order]],
-        columns=["planner", *values, "scene", "react", "end", *METRICS],
-    )
-    table.loc[table["RouteDS"].isna() & (table["end"] != UNSCORABLE), "RouteDS"] = 0.0  # as in a sheet
-    if unmapped := [name for (name, _), ready in scenes.items() if not ready.legend.has_lane_map]:
-        table["partial"] = table["scene"].isin(unmapped)
-        table[list(NEED_MAP)] = table[list(NEED_MAP)].mask(table["partial"], axis=0)
-    return table
+
+    def _variants(self, policy: Policy, jobs: Iterable[_Job], axes: Axes, width: int) -> Iterator[_Job]:
+        """A job for each variant of the actor. With a window, it has been driven."""
+        for job, forks in forked(policy, jobs, self.traffic, width):
+            variants = job.variants(axes.parameters())
+            avoidable = forecast(forks.approach(job), job.scripts, job.slot or 0, variants).avoidable
+            scorable = not job.legend.unscorable
+            met = scorable and self.window_s and forks.drive(job, variants, max(round(self.window_s / DT), 1))
+            for index, point in enumerate(axes.scripted.rows()):
+                one = job.varied(variants[index])
+                one.order, one.about = (
+                    (*job.order, index),
+                    job.about | point | {"avoidable": avoidable[index]},
+                )
+                if met:
+                    one.about |= _outcome(one, met[index]) | {"end": End(met[index].end).name.lower()}
+                yield one
 
 
-def _numbers(name: str, given: Any) -> list[float]:
-    try:
-        values = np.asarray(given, float)
-    except (TypeError, ValueError):
-        values = np.zeros(0)
-    if values.ndim != 1 or not len(values) or np.isnan(values).any():
-        raise InputError(f"{name}: a sweep takes a list of numbers, not {given!r}")
-    return values.tolist()
-
-
-def _sweepable(label: str, planner: Any, rules: Rules, names: Sequence[str]) -> Planner:
-    found = traceable(planner, f"{label}: a sweep")
-    known = [
-        leaf_name(path)
-        for path, leaf in jax.tree.leaves_with_path(settings(found, rules))
-        if np.ndim(leaf) == 0 and jax.dtypes.issubdtype(jax.dtypes.result_type(leaf), np.floating)
-    ]
-    for name in set(names) - set(known):
-        near = [other for other in known if other.partition(".")[0] == name.partition(".")[0]]
+def _check_window(window_s: Any, axes: Axes) -> None:
+    if not isinstance(window_s, numbers.Real) or not 0 < float(window_s) < NEVER_S:
+        raise InputError(f"window_s is a number of seconds above 0 and below {NEVER_S:g}, not {window_s!r}")
+    if not axes.actor:
         raise InputError(
-            f"{name!r} cannot be swept for {label}; these can: {first_few(near or known, most=40)}"
+            'a window begins at a trigger, so the grid needs a name such as "jaywalker.speed_mps"'
         )
-    return found
+    if axes.scoring.names:
+        raise InputError(f"a window has no score, so {axes.scoring.names[0]!r} would change nothing")
 
 
-def _scenes(
-    entries: Sequence[Entry], traffic: Mapping[str, Traffic], loader: Loader
-) -> dict[tuple[str, str], Prepared]:
-    scenes = {}
-    for entry, (react, model) in itertools.product(entries, traffic.items()):
-        if isinstance(ready := loader.prepared(entry, reactive=is_reactive(model)), Failure):
-            raise InputError(ready.reason)
-        scenes[entry.name, react] = ready
-    return scenes
+def _outcome(job: _Job, met: Met) -> Row:
+    return job.outcome(met) | ({} if met.charged else {"avoidable": None})
 
 
 def _varied(rules: Rules, names: tuple[str, ...], planner: Planner, point: Float[Array, " names"]) -> Planner:
@@ -157,7 +197,7 @@ def _varied(rules: Rules, names: tuple[str, ...], planner: Planner, point: Float
 
 
 def _blanks(grid: Grid, end: str) -> Iterator[dict[str, Any]]:
-    return (dict(zip(grid.names, point, strict=True), end=end) for point in grid.points)
+    return (point | {"end": end, "avoidable": None} for point in grid.rows())
 
 
 def _scores(job: EpisodeSpec, outcome: Driven | Failure, grid: Grid) -> Iterator[dict[str, Any]]:
@@ -170,7 +210,6 @@ def _scores(job: EpisodeSpec, outcome: Driven | Failure, grid: Grid) -> Iterator
     shown = ["RouteDS"] if end == End.MODEL_FAIL else METRICS
     for points, count in grid.batches(_SCORINGS):
         if grid.names:
-            keep_compilations()
             world = padded(scored_tables(job.tables.load()), outcome.size)
             with compiling("the score for a sweep of its rules"):
                 found = jax.device_get(_score(world, outcome.trace, job.rules, grid.names, points))

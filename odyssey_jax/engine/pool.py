@@ -157,6 +157,11 @@ def default_width(planner: Planner | HostPlanner) -> int:
     return 16 if xla.for_cpu() else 256
 
 
+def rows_of(width: int, size: str) -> int:
+    """Of a pool for one size class, in a run of this width."""
+    return -(-width // _NARROWER.get(size, 1))
+
+
 def drive(
     policy: Policy, specs: Iterable[Spec], traffic: Mapping[str, Traffic], width: int
 ) -> Iterator[tuple[Spec, Outcome]]:
@@ -170,8 +175,7 @@ def drive(
         with contextlib.ExitStack() as stack:
             for spec, size in sized:
                 if (key := (spec.react, size, spec.tables.scripted)) not in pools:
-                    rows = -(-width // _NARROWER.get(size, 1))
-                    pool = Pool[Spec](policy, size, spec.rules, traffic[spec.react], rows)
+                    pool = Pool[Spec](policy, size, spec.rules, traffic[spec.react], rows_of(width, size))
                     pools[key] = stack.enter_context(contextlib.closing(pool))
                 yield from pools[key].add(spec)
             for pool in pools.values():

@@ -26,7 +26,7 @@ from odyssey_jax.traffic.replay import Replay
 from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.scripts import ScriptState
 from odyssey_jax.world.sizes import capacity
-from odyssey_jax.world.state import Trace
+from odyssey_jax.world.state import End, Trace
 
 _ROWS = (2,)  # their place among the arguments of a program, which changes them in place
 _PARTS = {"start": "an episode's start", "step": "the world's tick", "ended": "an episode's end"}
@@ -64,6 +64,26 @@ class Simulator:
         """Of every row. One that has ended keeps its last. It lasts until the next `start` or `step`."""
         assert self._rows is not None
         return self._rows.view
+
+    @property
+    def rows(self) -> Rows:
+        """On the device. They last as long as `view` does."""
+        assert self._rows is not None
+        return self._rows
+
+    def saved(self, rows: Int[np.ndarray, " _"]) -> Rows:
+        """A copy of some rows on the host, without what was recorded of them."""
+        return jax.tree.map(lambda part: np.asarray(part)[rows], self.rows._replace(recorded=None))
+
+    def resume(self, saved: Rows) -> None:
+        """Go on from `saved` rows, one for each, whose scenes must still be here. They cannot be scored."""
+        self._rows = jax.device_put(saved)._replace(recorded=self.rows.recorded)
+
+    def stop(self, rows: Int[np.ndarray, " _"]) -> None:
+        """End the episodes of some rows where they are."""
+        status = np.array(self.rows.status)
+        status[rows, 0] = End.TIME_LIMIT
+        self._rows = self.rows._replace(status=jax.device_put(status))
 
     def ends(self) -> Int[np.ndarray, " rows"]:
         """The `End` of each row. It waits for the device."""

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import shapely
 
+from odyssey_jax.analysis.avoidance import BRAKING_MPS2, MARGIN_M, NOTICE_S, REACTION_S
 from odyssey_jax.geometry.polyline import Points, arc_lengths
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M
 from odyssey_jax.scene.script import NEVER_S, logged_trigger
 from odyssey_jax.scene.types import Scene, Track
 from odyssey_jax.traffic.reactive.tables.hand_off import outlines
 
-# The reference driver notices a hazard at most so long before the collision, and then reacts and brakes.
-NOTICE_S, REACTION_S, BRAKING_MPS2 = 3.0, 0.75, 6.0
-MARGIN_M = 0.3  # that it must keep
 AFTER_ROWS = 50  # past the collision, which the log must still have
 SLACK_ROWS = 20  # by which the traffic may be early or late for another ego
 

@@ -64,7 +64,7 @@ def test_a_sweep_scores_as_an_evaluation_of_each_point_does(scenes):
         (Fragile, {"penalty.red_light": 0.5}, "a list of numbers"),
         (Fragile, dict.fromkeys("abc", range(100)), "1,000,000 points"),
         ([Fragile(), Fragile()], {}, "same name"),
-        (oj.HostPlanner(), {}, "needs a JAX planner"),
+        (oj.HostPlanner(), {"planner.plan_dt": [1]}, "cannot be swept"),
     ],
 )
 def test_what_cannot_be_swept_is_refused(planners, grid, message, scenes):

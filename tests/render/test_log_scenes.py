@@ -213,7 +213,10 @@ def test_gradients_label_their_partial_scores(made, monkeypatch):
     monkeypatch.setattr(api, "_probes", lambda _, scenes, *__, **___: [(one, "nr", None) for one in scenes])
     monkeypatch.setattr(api, "sensitivities_of", lambda *_: (row, pd.DataFrame({"gradient": [0.0]})))
     monkeypatch.setattr(api.falsification, "falsify_episode", lambda *_: row)
-    for table_of in oj.falsify, lambda *given: oj.sensitivities(*given).episodes:
+    for table_of in (
+        lambda *given: oj.falsify(*given, hazards=False),
+        lambda *given: oj.sensitivities(*given).episodes,
+    ):
         assert labels(table_of("route", [made.scene, mapped])) == {("bend", True), ("mapped", False)}
         assert "partial" not in table_of("route", [mapped])
 
