@@ -176,7 +176,7 @@ def replay(react: str) -> Iterator[Program]:
 
 
 def _full(react: str) -> Pool:
-    return Pool(react, without_cameras(tuple(INPUTS)), ("truth", "snapshot", "running_score"), "paper")
+    return Pool(react, without_cameras(tuple(INPUTS)), ("truth", "snapshot"), "paper")
 
 
 # The slowest come first, so that the processes end together.

@@ -33,7 +33,10 @@ if TYPE_CHECKING:
     from odyssey_jax.scene.types import ActorKind, Control, Scene, Track
     from odyssey_jax.scoring.score import Score, penalties, score
     from odyssey_jax.sources.gps import match_trace
-    from odyssey_jax.training.rewards import Transition, reward, step_and_reset
+    from odyssey_jax.training.actions import control_plan
+    from odyssey_jax.training.environment import Environment, environment
+    from odyssey_jax.training.features import flat_observation
+    from odyssey_jax.training.rewards import DenseReward, Transition, reward, step_and_reset
     from odyssey_jax.world.bodies import Actors
     from odyssey_jax.world.state import End, State, Trace
     from odyssey_jax.world.tables import World
@@ -62,7 +65,10 @@ _EXPORTS = {
     ".scene.types": ("ActorKind", "Control", "Scene", "Track"),
     ".inputs.observation": ("Observation", "observe"),
     ".episode.planner": ("Planner",),
-    ".training.rewards": ("Transition", "reward", "step_and_reset"),
+    ".training.actions": ("control_plan",),
+    ".training.environment": ("Environment", "environment"),
+    ".training.features": ("flat_observation",),
+    ".training.rewards": ("DenseReward", "Transition", "reward", "step_and_reset"),
     ".inputs.cameras": ("Cameras",),
     ".sources.gps": ("match_trace",),
     ".world.bodies": ("Actors",),

@@ -10,17 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from odyssey_jax.ego.arcs import PLAN_DT, SPEED_LEAD_S, circular_plan
+from odyssey_jax.ego.arcs import PLAN_TIMES as PLAN_TIMES
 from odyssey_jax.geometry.frames import Values, wrap
 from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.navsim.pdm.paths import Path, direction
 from odyssey_jax.rules import DT, WARMUP_TICKS
 from odyssey_jax.world.interfaces import Plan
 
-SPEED_LEAD_S = 1.1  # a plan this many seconds of acceleration faster than the ego commands that acceleration
 ACCEL_LAG_TICKS = 3
 MAX_CURVATURE = 0.3  # 1/m
-PLAN_DT = 0.5
-PLAN_TIMES = PLAN_DT * np.arange(1, 9, dtype=np.float32)
 
 # The share of each half second of a plan in the speed that the LQR aims at. They are sums over its smoother.
 AIM_SHARES = np.array([-0.0067, 0.3126, 0.7123, -0.0187, 0.0005, 0.0, 0.0, 0.0], np.float32)
@@ -66,11 +65,7 @@ def arc(
     ((8, 3), [35.9, 15.2, 0.8])
     """
     speed = jnp.maximum(_speed_to_aim_at(obs, accel, max_jerk), min_speed)
-    travel = speed * PLAN_TIMES
-    turn = jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE) * travel
-    # The derivative of sinc is NaN where the square of its argument underflows.
-    chord = travel * jnp.sinc(jnp.where(jnp.abs(turn) < 1e-4, 0.0, turn) / (2 * jnp.pi))
-    return jnp.stack([chord * jnp.cos(turn / 2), chord * jnp.sin(turn / 2), turn], axis=1)
+    return circular_plan(speed, jnp.clip(curvature, -MAX_CURVATURE, MAX_CURVATURE))
 
 
 def trajectory(

@@ -11,7 +11,6 @@ from odyssey_jax.engine.sensor import Frame
 from odyssey_jax.inputs.observation import Observation, observation_of
 from odyssey_jax.rules import Rules
 from odyssey_jax.scene.types import Scene
-from odyssey_jax.scoring.score import running_score
 from odyssey_jax.traffic import sections
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.log_table import origin
@@ -73,7 +72,6 @@ class View(NamedTuple):
     obs: Observation
     truth: Truth | None = None
     snapshot: Snapshot | None = None
-    running_score: Float[Array, "*rows"] | None = None
 
     @classmethod
     def of(cls, world: World, state: State, rules: Rules, extras: Collection[str]) -> "View":
@@ -82,5 +80,4 @@ class View(NamedTuple):
             observation_of(world, state, rules),
             Truth.of(world, state) if "truth" in extras else None,
             Snapshot.of(world, state) if "snapshot" in extras else None,
-            running_score(state, rules) if "running_score" in extras else None,
         )

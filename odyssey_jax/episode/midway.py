@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from odyssey_jax.ego.arcs import PLAN_DT
 from odyssey_jax.episode.tick import as_traffic, first_ego, initial_state, next_state
 from odyssey_jax.geometry.frames import norm, ratio, wrap
 from odyssey_jax.geometry.segments import Segments, nearest
@@ -27,7 +28,6 @@ from odyssey_jax.world.state import NEVER, Arrival, End, State
 from odyssey_jax.world.tables import Log, World
 from odyssey_jax.xla import single_precision, stored
 
-PLAN_DT = 0.5
 _PLAN_TICKS = round(PLAN_DT / DT) * np.arange(1, 9)
 _SAME_PASS_M, _SAME_PASS_SHARE = 30.0, 0.05  # by which a place's arcs along the log and the route may differ
 _CREEPING_MPS = 1.0  # slower than this, a log's headings say little of its steering

@@ -4,25 +4,24 @@ import functools
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from odyssey_jax.api import BUNDLED
-from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Source, list_scenes
-from odyssey_jax.engine.bank import SceneTables
-from odyssey_jax.engine.simulator import Simulator, is_reactive
-from odyssey_jax.episode.tick import as_traffic
+from odyssey_jax.ego.arcs import PLAN_TIMES
 from odyssey_jax.errors import InputError, import_extra
-from odyssey_jax.inputs.observation import check_inputs
 from odyssey_jax.loops import take
-from odyssey_jax.rules import Rules, as_rules
+from odyssey_jax.rules import Rules
+from odyssey_jax.training.episodes import Episodes
+from odyssey_jax.training.features import FEATURE_LIMIT, FEATURES
 from odyssey_jax.training.forks import InProcess, InSubprocess, has_inherited_jax
+from odyssey_jax.training.rewards import DenseReward
+from odyssey_jax.training.task import Task, largest_size
 from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.overflow import without_overflow
-from odyssey_jax.world.sizes import SIZE_CLASSES
 from odyssey_jax.world.state import End
 
 import_extra("gymnasium", "gym")
@@ -33,10 +32,19 @@ from gymnasium.utils import seeding  # noqa: E402
 
 Arrays = dict[str, np.ndarray]
 
-PLAN_DT = 0.5
-# Each of the 8 poses of an action may lie as far away as 40 m/s would take the ego.
-_REACH_M = 40.0 * PLAN_DT * np.arange(1, 9)
-_ACTION_LIMIT = np.column_stack([_REACH_M, _REACH_M, np.full(8, np.pi)]).astype(np.float32)
+# Each of the 8 poses of a plan may lie as far away as 40 m/s would take the ego.
+_ACTION_LIMITS = {
+    "plan": np.column_stack([40 * PLAN_TIMES, 40 * PLAN_TIMES, np.full(8, np.pi)]).astype(np.float32),
+    "control": np.ones(2, np.float32),
+}
+
+
+class _Episode(NamedTuple):
+    """All that it takes to drive an episode again."""
+
+    scene: str
+    place: float
+    actions: list[np.ndarray]
 
 
 class OdysseyVectorEnv(vector.VectorEnv):
@@ -54,6 +62,11 @@ class OdysseyVectorEnv(vector.VectorEnv):
         inputs: tuple[str, ...] = ("route",),
         render_mode: str | None = None,  # Gymnasium's own keyword; nothing is drawn in any mode
         max_episode_steps: int | None = None,  # as in `gymnasium.make`, where -1 is no limit too
+        action: str = "plan",  # these five are as in `odyssey_jax.environment`
+        observation: str = "fields",
+        start: str = "warmup",
+        repeat: int = 1,
+        reward: str | DenseReward = "score",
     ) -> None:
         if has_inherited_jax():
             raise InputError(
@@ -63,41 +76,53 @@ class OdysseyVectorEnv(vector.VectorEnv):
         self._most_steps = np.inf if max_episode_steps in (None, -1) else max_episode_steps
         if not isinstance(self._most_steps, int | float | np.integer) or not self._most_steps >= 1:
             raise InputError(f"max_episode_steps is a positive number or None, not {max_episode_steps!r}")
-        self._rules, self._traffic, self._inputs = as_rules(rules), as_traffic(traffic), check_inputs(inputs)
+        self._task = Task.of(
+            traffic=traffic,
+            rules=rules,
+            inputs=inputs,
+            action=action,
+            observation=observation,
+            start=start,
+            repeat=repeat,
+            reward=reward,
+        )
         entries = list_scenes(BUNDLED if scenes is None else scenes)
         if not entries or num_envs < 1:
             raise InputError("an environment needs at least one scene, and num_envs of at least 1")
-        kept = scorable(entries, self._rules, reactive=is_reactive(self._traffic), inputs=self._inputs)
-        self.num_envs, self._tables = num_envs, {entry.name: _held(tables) for entry, tables in kept}
-        self.scene_names, self._scenes = tuple(self._tables), np.full(num_envs, "", object)
+        self.num_envs, self._tables = num_envs, self._task.tables(entries)
+        self.scene_names, self._ended = tuple(self._tables), np.zeros(num_envs, bool)
         self._generators: dict[int, np.random.Generator] = {}  # each row draws its own scenes
-        self._plans: list[list[np.ndarray]] = [[] for _ in range(num_envs)]  # of each episode so far
-        self._ended, self._running_score = np.zeros(num_envs, bool), np.zeros(num_envs, np.float32)
-
-        self._world = self._simulator(
-            max((one.size for one in self._tables.values()), key=SIZE_CLASSES.index)
+        self._episodes: dict[int, _Episode] = {}
+        self._world = self._rows_of(largest_size(self._tables.values()))
+        self.single_observation_space = (
+            spaces.Box(-FEATURE_LIMIT, FEATURE_LIMIT, (FEATURES,))
+            if self._task.flat
+            else spaces.Dict({name: _space(rows[0]) for name, rows in self._observe().items()})
         )
-        self._world.place(0, self._tables[self.scene_names[0]], self._rules)
-        self._world.start()
-        obs = self._view().obs
-        self.single_observation_space = spaces.Dict(
-            {name: _space(rows[0]) for name, rows in _host(obs).items()}
-        )
-        self.single_action_space = spaces.Box(-_ACTION_LIMIT, _ACTION_LIMIT)
+        self.single_action_space = spaces.Box(-_ACTION_LIMITS[action], _ACTION_LIMITS[action])
         self.observation_space = vector.utils.batch_space(self.single_observation_space, num_envs)
         self.action_space = vector.utils.batch_space(self.single_action_space, num_envs)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Arrays, Arrays]:
+    ) -> tuple[Any, Arrays]:
         """Begin an episode in each row, or in those of `options["reset_mask"]`.
 
-        Each draws a scene, or takes the one that `options["scene"]` names. A single seed stands for the
-        list `seed`, `seed + 1` and so on.
+        Each draws a scene, or takes the one that `options["scene"]` names. With random starts it draws a
+        place too, or takes `options["place"]`. A single seed stands for `seed`, `seed + 1` and so on.
         """
-        scene, chosen = (options or {}).get("scene"), self._chosen((options or {}).get("reset_mask"))
+        options = options or {}
+        scene, place, chosen = (
+            options.get("scene"),
+            options.get("place"),
+            self._chosen(options.get("reset_mask")),
+        )
         if scene is not None and scene not in self._tables:
             raise InputError(f"this environment has no scene {scene!r}")
+        if place is not None and not (
+            self._task.start == "random" and isinstance(place, Real) and 0 <= place <= 1
+        ):
+            raise InputError(f'a place needs start="random", and is a number from 0 to 1, not {place!r}')
         seeds: Any = seed
         if np.ndim(seeds) == 0:
             super().reset(seed=None if seed is None else operator.index(seeds))
@@ -109,66 +134,71 @@ class OdysseyVectorEnv(vector.VectorEnv):
             row: seeding.np_random(operator.index(seeds[row]))[0] for row in rows if seeds[row] is not None
         }
         for row in rows:
-            self._begin(row, scene)
-        self._world.start()
-        self._ended, view = self._ended & ~chosen, self._view()
-        self._running_score = view.running_score
-        return _host(view.obs), self._info(self._world.ends(), chosen)
+            self._begin(row, scene, place)
+        self._ended, (_, end) = self._ended & ~chosen, self._outcome(None)
+        return self._observe(), self._info(end, chosen)
 
-    def step(self, actions: Any) -> tuple[Arrays, np.ndarray, np.ndarray, np.ndarray, Arrays]:
-        """Follow each plan for 0.1 s. The plan of an episode that has just ended is ignored."""
-        if not self._scenes[0]:
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Arrays]:
+        """Hold each action for `repeat` ticks. That of an episode that has just ended is ignored."""
+        if not self._episodes:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        if (plans := np.asarray(actions, np.float32)).shape != self.action_space.shape:
-            raise InputError(f"each action is a plan of shape (8, 3), not {plans.shape[1:]}")
-        for earlier, plan in zip(self._plans, plans := plans.copy(), strict=True):
-            earlier.append(plan)
-        self._world.step(plans, PLAN_DT)
-        for row in np.flatnonzero(self._ended).tolist():
-            self._begin(row, None)
-        self._world.start()
-        end, view = without_overflow(self._world.size, self._ends_in), self._view()
-        reward = np.where(self._ended, 0.0, view.running_score - self._running_score).astype(float)
+        actions = self._task.checked(np.array(actions, np.float32), self.num_envs)
+        for row, action in enumerate(actions):
+            if self._ended[row]:
+                self._begin(row)
+            else:
+                self._episodes[row].actions.append(action)
+        reward, end = self._outcome(actions)
+        steps = np.array([len(self._episodes[row].actions) for row in range(self.num_envs)])
         terminated = (end != End.RUNNING) & (end != End.TIME_LIMIT)
-        truncated = (end == End.TIME_LIMIT) | (np.array([*map(len, self._plans)]) >= self._most_steps)
-        self._ended, self._running_score = terminated | truncated, view.running_score
-        return _host(view.obs), reward, terminated, truncated, self._info(end, np.ones(self.num_envs, bool))
+        truncated = (end == End.TIME_LIMIT) | (steps >= self._most_steps)
+        self._ended, info = terminated | truncated, self._info(end, np.ones(self.num_envs, bool))
+        return self._observe(), reward.astype(float), terminated, truncated, info
 
     def _chosen(self, reset_mask: Any) -> np.ndarray:
         mask = np.ones(self.num_envs, bool) if reset_mask is None else np.asarray(reset_mask)
         if mask.dtype != bool or mask.shape != (self.num_envs,) or not mask.any():
             raise InputError(f"reset_mask is {self.num_envs} booleans, with one true at least, not {mask!r}")
-        if not (mask.all() or self._scenes[0]):
+        if not (mask.all() or self._episodes):
             raise gymnasium.error.ResetNeeded("reset all episodes before some of them")
         return mask
 
-    def _simulator(self, size: str) -> Simulator:
-        options: Any = {"inputs": self._inputs, "extras": ("running_score",), "scored": False}
-        return Simulator(size, self._rules, self._traffic, self.num_envs, **options)
+    def _rows_of(self, size: str) -> Episodes:
+        return Episodes(self._task, self._tables.values(), size, self.num_envs)
 
-    def _view(self) -> Any:
-        return jax.tree.map(np.array, self._world.view).unpacked()
+    def _observe(self) -> Any:
+        return self._world.observe() if self._task.flat else _host(self._world.observe())
 
-    def _begin(self, row: int, scene: str | None) -> None:
-        self._scenes[row] = scene or _drawn(self.scene_names, self._generators.get(row, self.np_random))
-        self._plans[row] = []
-        self._world.place(row, self._tables[self._scenes[row]], self._rules)
+    def _begin(self, row: int, scene: str | None = None, place: float | None = None) -> None:
+        generator = self._generators.get(row, self.np_random)
+        scene, place = _drawn(self.scene_names, self._task.start, generator, scene, place)
+        self._episodes[row] = _Episode(scene, place or 0.0, [])
+        self._world.place(row, self._tables[scene], place or 0.0)
 
-    def _ends_in(self, size: str) -> np.ndarray | None:
-        """Each episode's `End`, unless one overflows. In a new class, all are first driven again."""
-        if size != self._world.size:
-            self._world, waiting = self._simulator(size), np.zeros_like(_ACTION_LIMIT)
-            for left in range(max(map(len, self._plans)), -1, -1):
-                for row in [row for row, plans in enumerate(self._plans) if len(plans) == left]:
-                    self._world.place(row, self._tables[self._scenes[row]], self._rules)
-                self._world.start()
-                if left:
-                    plans = [plans[-left] if len(plans) >= left else waiting for plans in self._plans]
-                    self._world.step(np.stack(plans), PLAN_DT)
-        return None if End.OVERFLOW in (ends := self._world.ends()) else ends
+    def _outcome(self, actions: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's reward and `End`. If an episode overflows, all are driven again in a larger class."""
+
+        def attempt(size: str) -> tuple[np.ndarray, np.ndarray] | None:
+            reward, end = self._world.step(actions) if size == self._world.size else self._again(size)
+            return None if End.OVERFLOW in end else (reward, end)
+
+        return without_overflow(self._world.size, attempt)
+
+    def _again(self, size: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each episode begins just so early that all reach their last actions together."""
+        self._world, actions = self._rows_of(size), np.zeros(self.action_space.shape or (), np.float32)
+        for left in range(max(len(episode.actions) for episode in self._episodes.values()), -1, -1):
+            for row, (scene, place, taken) in self._episodes.items():
+                if len(taken) == left:
+                    self._world.place(row, self._tables[scene], place)
+                elif len(taken) > left:
+                    actions[row] = taken[-left - 1]
+            outcome = self._world.step(actions)
+        return outcome
 
     def _info(self, end: np.ndarray, given: np.ndarray) -> Arrays:
-        values = {"scene": self._scenes.copy(), "end": np.array([End(n).name.lower() for n in end], object)}
+        scenes = np.array([self._episodes[row].scene for row in range(self.num_envs)], object)
+        values = {"scene": scenes, "end": np.array([End(n).name.lower() for n in end], object)}
         return values | {f"_{name}": given.copy() for name in values}
 
 
@@ -179,19 +209,19 @@ class OdysseyEnv(gymnasium.Env):
         self._options, self._ended, self._process = options, False, 0
         self._open()
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Arrays, dict]:
-        """Draw a scene, or take the one that `options["scene"]` names."""
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        """Draw a scene and a place, or take `options["scene"]` and `options["place"]`."""
         super().reset(seed=seed)
         if self._process != os.getpid():
             self._open()
-        scene = (options or {}).get("scene")
-        scene = _drawn(self._names, self.np_random) if scene is None else scene
-        obs, info = self._one.call(OdysseyVectorEnv.reset, options={"scene": scene})
+        options, start = options or {}, self._options.get("start", "warmup")
+        scene, place = _drawn(self._names, start, self.np_random, options.get("scene"), options.get("place"))
+        obs, info = self._one.call(OdysseyVectorEnv.reset, options={"scene": scene, "place": place})
         self._ended = False
         return take(obs, 0), _single_info(info)
 
-    def step(self, action: Any) -> tuple[Arrays, float, bool, bool, dict]:
-        """Follow the plan for 0.1 s. After an episode's end, begin another, as the vector form does."""
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        """Hold the action for `repeat` ticks. After an episode's end, begin another."""
         if self._process != os.getpid():
             raise gymnasium.error.ResetNeeded("call reset before step, in a new process and after close")
         if self._ended:
@@ -218,14 +248,12 @@ class OdysseyEnv(gymnasium.Env):
         )
 
 
-def _held(tables: SceneTables) -> SceneTables:
-    """The same tables in memory, so that training outlasts the scene's file and the cache."""
-    world = tables.load()
-    return SceneTables(tables.key, tables.size, lambda: world)
-
-
-def _drawn(names: Sequence[str], generator: np.random.Generator) -> str:
-    return names[int(generator.integers(len(names)))]
+def _drawn(
+    names: Sequence[str], start: str, generator: np.random.Generator, scene: str | None, place: float | None
+) -> tuple[str, float | None]:
+    """A scene and, for a random start, a place, unless they are given."""
+    scene = names[int(generator.integers(len(names)))] if scene is None else scene
+    return scene, generator.random() if place is None and start == "random" else place
 
 
 def _space(value: np.ndarray) -> spaces.Box:

@@ -1,13 +1,15 @@
-"""A reward for each tick, and a step that starts again when the episode ends."""
+"""Two rewards, and a step that starts again when the episode ends."""
 
+import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.episode.tick import reset, step
 from odyssey_jax.loops import select
-from odyssey_jax.rules import Rules
-from odyssey_jax.scoring.score import running_score
+from odyssey_jax.rules import DT, Rules
+from odyssey_jax.scoring.off_road import OffRoad
+from odyssey_jax.scoring.score import penalties, running_score
 from odyssey_jax.world.interfaces import Plan
 from odyssey_jax.world.state import End, State
 from odyssey_jax.world.tables import World
@@ -25,8 +27,51 @@ class Transition(struct.PyTreeNode):
     @classmethod
     def between(cls, before: State, after: State, rules: Rules) -> "Transition":
         """The transition of one `step`."""
+        return cls.into(after, reward(before, after, rules))
+
+    @classmethod
+    def into(cls, after: State, earned: Float[Array, ""]) -> "Transition":
+        """The transition that ends in a State."""
         truncated = (after.end == End.TIME_LIMIT) | (after.end == End.OVERFLOW)
-        return cls(reward(before, after, rules), after.done & ~truncated, truncated, after)
+        return cls(earned, after.done & ~truncated, truncated, after)
+
+
+class DenseReward(struct.PyTreeNode, kw_only=True):
+    """The benchmark's terms as a sum, so that an event costs the same wherever in a drive it happens.
+
+        reward = progress * metres gained - off_road * metres off the road
+                 + infraction * log(the factor of new collisions and red lights) + arrival - forfeit
+
+    RouteDS gives nothing for haste. So metres count only up to `paid_mps`, or to the log's mean speed if that
+    is higher. `forfeit` is for straying from the route, or for a plan that is not finite.
+    """
+
+    progress: float = 0.02
+    off_road: float = 0.03
+    infraction: float = 4.0
+    arrival: float = 1.5
+    forfeit: float = 2.0
+    paid_mps: float = 8.0
+
+    def __call__(self, world: World, before: State, after: State, rules: Rules) -> Float[Array, ""]:
+        """The reward from one State to a later one."""
+
+        def log_factor(state: State) -> Float[Array, ""]:
+            collisions, _, red_lights = penalties(state, rules)
+            return jnp.log(jnp.maximum(collisions * red_lights, 1e-30))
+
+        length_m, seconds = world.route.finish_length, DT * (after.tick - before.tick)
+        paid_mps = jnp.maximum(self.paid_mps, length_m / (DT * world.log.rows))
+        gained_m = jnp.minimum(length_m * (after.progress - before.progress), paid_mps * seconds)
+        off_road_m = after.tally.parts[OffRoad].metres - before.tally.parts[OffRoad].metres
+        end = jnp.where(before.done, End.RUNNING, after.end)
+        return (
+            self.progress * gained_m
+            - self.off_road * off_road_m
+            + self.infraction * (log_factor(after) - log_factor(before))
+            + self.arrival * (end == End.DESTINATION_ARRIVAL)
+            - self.forfeit * ((end == End.ROUTE_DEVIATION) | (end == End.MODEL_FAIL))
+        )
 
 
 def reward(before: State, after: State, rules: Rules) -> Float[Array, ""]:

@@ -17,7 +17,13 @@ def run(
     *,
     out: Path,
     planner: Literal[
-        "learned", "learned-command", "ltf", "ltf-command", "diffusion-drive", "diffusion-drive-command"
+        "learned",
+        "learned-command",
+        "ltf",
+        "ltf-command",
+        "diffusion-drive",
+        "diffusion-drive-command",
+        "ppo",
     ] = "learned",
     dataset: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = (),
     generate: int | None = None,
@@ -35,9 +41,10 @@ def run(
         scenes: Scene files or folders. Without any, and without --generate, the bundled scenes.
         out: The folder for checkpoints, planner.npz and history.csv.
         planner: ltf and diffusion-drive see cameras. With -command, a planner does not see the SD route.
+            ppo learns from rewards, and the others imitate the expert.
         dataset: A folder of `odyssey dataset` for a camera planner, in the place of scenes. Repeat for more.
         generate: Train on this many scenes of `odyssey generate --seed 101`, which are made in OUT/scenes.
-        rounds: Of imitation. The expert drives in the first, and corrects the learner in the others.
+        rounds: Each ends in a checkpoint. In imitation, the expert drives in the first.
         drives: The most scenes that a round drives.
         steps: Gradient steps in each round.
         fine_tune: Gradient steps on the smooth score through the simulator, after the last round.

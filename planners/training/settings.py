@@ -29,6 +29,7 @@ METHODS = {
     "diffusion-drive-command": Method(
         "planners.transfuser:DiffusionDriveCommand", _CAMERA, shipped=False, reads_datasets=True
     ),
+    "ppo": Method("planners.ppo:PPO", "planners.ppo.learner:PPOLearner", shipped=False),
 }
 TRAFFIC = ("nr", "r")
 _LIMITS = {

@@ -30,6 +30,7 @@ READERS = {  # for each `network`, the function that makes a planner of a `Weigh
         ("ltf", "ltf-command", "diffusion-drive", "diffusion-drive-command"),
         "planners.transfuser.planner:planner_in",
     ),
+    "ppo": "planners.ppo.planner:planner_in",
 }
 
 

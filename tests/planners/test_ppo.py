@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import odyssey_jax as oj
+from odyssey_jax.generate.procedural import procedural_scene
+from odyssey_jax.scene.types import Light
+from planners.learned import load, train
+from planners.ppo import PPO, learner
+from planners.ppo.planner import initial_weights
+from planners.training.checkpoints import RunFolder
+from tests.planners.straight_road import straight_road
+
+RELEASED = Path(__file__).parents[1] / "released" / "ppo_1.npz"
+
+
+def test_advantages_are_discounted_sums_that_stop_at_an_episodes_end():
+    rng = np.random.default_rng(0)
+    reward, value = rng.normal(size=(9, 1)), rng.normal(size=(10, 1))
+    terminated, ended = np.arange(9)[:, None] == 2, np.isin(np.arange(9), [2, 6])[:, None]
+    found = learner.advantages(reward, value, terminated, ended)
+    gamma, lam = learner.DISCOUNT, learner.GAE_LAMBDA
+    for first, last in (0, 2), (4, 6), (8, 8):
+        # The definition: a mean of the returns of 1, 2, ... steps, with weights that fall by lambda.
+        returns = [
+            sum(gamma**k * reward[first + k, 0] for k in range(n))
+            + gamma**n * value[first + n, 0] * (first + n != 3)
+            for n in range(1, last - first + 2)
+        ]
+        shares = np.append((1 - lam) * lam ** np.arange(len(returns) - 1), lam ** (len(returns) - 1))
+        assert found[first, 0] == pytest.approx(shares @ returns - value[first, 0])
+
+
+def test_the_policy_gains_nothing_beyond_the_clip_or_from_steps_that_do_not_count():
+    weights, rng = initial_weights(0), np.random.default_rng(0)
+    obs, advantage = rng.normal(size=(3, 56)), np.array([1.0, -1.0, 50.0])
+    action, log_prob, value = learner.act(weights, obs, rng.normal(size=(3, 2)))
+    gradient = jax.jit(jax.grad(learner.loss, has_aux=True))
+
+    def pull(ratio):
+        batch = learner.Samples(obs, action, log_prob - np.log(ratio), advantage, value, advantage < 9)
+        return np.abs(gradient(weights, batch)[0]["policy"]["2"]["bias"]).max()
+
+    assert pull([1.3, 0.7, 1.0]) == 0
+    assert min(pull([1.1, 0.7, 1.0]), pull([1.3, 0.9, 1.0]), pull([0.5, 0.7, 1.0])) > 0
+
+
+def test_a_planner_of_format_1_drives_as_it_did():
+    """The flat observation and the actions are part of the format."""
+    planner = load(RELEASED)
+    last_pose = jax.jit(lambda planner, obs: planner.plan(None, obs)[1][-1])
+    moments = {}, {"light": Light.RED}, {"actor": [19, -3, 1.2, 1, 2, 4.5, 2]}
+    found = [last_pose(planner, straight_road(**moment)) for moment in moments]
+    np.testing.assert_allclose(found, POSES, atol=5e-3)
+
+
+def test_a_file_holds_plain_arrays_and_a_damaged_one_is_refused(tmp_path):
+    PPO(initial_weights(1)).save(path := tmp_path / "planner.npz")
+    jax.tree.map(np.testing.assert_array_equal, load(path).weights, initial_weights(1))
+    with np.load(path, allow_pickle=False) as archive:
+        arrays = dict(archive)
+    assert (arrays["format"], arrays["network"]) == (1, "ppo")
+    np.savez(path, **arrays | {"log_std": np.zeros(3, np.float32)})
+    with pytest.raises(oj.InputError, match="damaged: log_std"):
+        load(path)
+
+
+@pytest.mark.slow
+def test_it_learns_and_a_killed_run_reaches_the_same_weights(tmp_path, monkeypatch):
+    scenes = [procedural_scene(seed, rows=250, live_actors=8) for seed in range(2)]
+    options = {"planner": "ppo", "rounds": 2, "steps": 150, "traffic": "nr"}
+    planner, history = train(scenes, **options)
+    assert (
+        len(history) == 300
+        and history["reward"].iloc[-64:].mean() > history["reward"].iloc[:64].mean() + 0.02
+    )
+
+    def killed(*arguments, save=RunFolder.save):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunFolder, "save", killed)
+        train(scenes, **options, out=tmp_path)
+    train(scenes, **options, out=tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, load(tmp_path / "planner.npz"), planner)
