@@ -70,6 +70,7 @@ def test_a_file_holds_plain_arrays_and_a_damaged_one_is_refused(tmp_path):
 @pytest.mark.slow
 def test_it_learns_and_a_killed_run_reaches_the_same_weights(tmp_path, monkeypatch):
     scenes = [procedural_scene(seed, rows=250, live_actors=8) for seed in range(2)]
+    scenes[1] = oj.add_hazard(scenes[1], "braking-leader", at_m=60)  # scenes with and without share a batch
     options = {"planner": "ppo", "rounds": 2, "steps": 150, "traffic": "nr"}
     planner, history = train(scenes, **options)
     assert (
