@@ -104,7 +104,10 @@ def remove_actors(scene: Scene, ids: str | Iterable[str]) -> Scene:
     >>> remove_actors(scene, [track.id for track in scene.tracks]).tracks
     ()
     """
-    gone = {track_of(scene, id_).id for id_ in ([ids] if isinstance(ids, str) else ids)}
+    gone = {
+        track_of(scene, id_).id
+        for id_ in (ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids])
+    }
     kept = tuple(track for track in scene.tracks if track.id not in gone)
     provenance, logged = dict(scene.provenance), gone - set(scene.provenance.get(ADDED, ()))
     for key in provenance.keys() & {ADDED, MOVED}:
@@ -194,6 +197,8 @@ def track_of(scene: Scene, id_: str) -> Track:
     """The track of this id."""
     if not isinstance(scene, Scene):
         raise InputError(f"expected a Scene, as load_scenes gives, not {type(scene).__name__}")
+    if not isinstance(id_, str):
+        raise InputError(f"an actor is named by its id, which is text, and not by a {type(id_).__name__}")
     for track in scene.tracks:
         if track.id == id_:
             return track
@@ -240,7 +245,7 @@ def _rescripted(places: Places, track: Track, script: Script, at_m: float, lane:
         )
     dx, dy = script.path[1] - script.path[0]
     across = np.sin(np.arctan2(dy, dx) - places.pose(script.meet_m)[1])
-    towards = "lane" if len(script.path) > 2 else "left" if across > 0 else "right"
+    towards = "lane" if abs(across) < 0.7 else "left" if across > 0 else "right"
     path, meet_m = _placed(places, at_m, lane, left_m, towards, track.size[0])
     return replace(track, script=replace(script, path=path.xy, start_m=path.start_m, meet_m=meet_m))
 

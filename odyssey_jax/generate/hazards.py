@@ -23,6 +23,7 @@ SPACING_M = 10.0  # of the places that are tried
 ENDS_M = 40.0  # none lies nearer to an end of the drive
 MIN_SPEED_MPS = 3.0  # of the recorded driver, from the trigger to the collision
 CENTRED_M = 0.7  # a driver who is further from the middle of the lane is changing lanes
+TAKEN_M = 90.0  # past the place of a hazard that a scene has already
 MAX_REMOVED = 6  # logged actors that make way for one hazard
 
 
@@ -86,13 +87,22 @@ def add_hazards(scene: Scene, *, count: int = 3, seed: int = 0) -> Scene:
 
 def propose(places: Places, count: int, rng: np.random.Generator) -> list[Placed]:
     """The first hazards of a random order that fit beside each other, in the order of the drive."""
-    placed: list[Placed] = []
+    placed, taken = list[Placed](), list(_taken(places))
     weights = np.array([recipe.weight for recipe in RECIPES.values()])
     for hazard in rng.choice(list(RECIPES), len(RECIPES), replace=False, p=weights / weights.sum()).tolist():
         if len(placed) < count:
-            found = (_checked(request, placed) for request in _requests(places, hazard, rng))
+            spans = [*taken, *(one.span_m for one in placed)]
+            found = (_checked(request, spans) for request in _requests(places, hazard, rng))
             placed += filter(None, [next(filter(None, found), None)])
     return sorted(placed, key=lambda one: one.span_m)
+
+
+def _taken(places: Places) -> Iterator[tuple[float, float]]:
+    """The stretches of the hazards that the scene has already."""
+    for track in places.scene.tracks:
+        if track.script and track.script.hazard:
+            row = min(int(logged_trigger(places.scene, track.script)[0] / DT), places.scene.rows - 1)
+            yield places.logged_m[row], track.script.meet_m + TAKEN_M
 
 
 def _with(scene: Scene, placed: Sequence[Placed]) -> Scene:
@@ -130,9 +140,9 @@ def _suits(places: Places, at_m: float, recipe: Recipe, side: int) -> bool:
     return recipe.beside in ("", beside)
 
 
-def _checked(request: Request, others: Sequence[Placed]) -> Placed | None:
+def _checked(request: Request, spans: Sequence[tuple[float, float]]) -> Placed | None:
     places, scene = request.places, request.places.scene
-    if any(first <= request.at_m <= last for first, last in (one.span_m for one in others)):
+    if any(first <= request.at_m <= last for first, last in spans):
         return None
     try:
         *props, actor = tracks = [beside_the_log(scene, track) for track in hazard_tracks(request)]
@@ -145,7 +155,7 @@ def _checked(request: Request, others: Sequence[Placed]) -> Placed | None:
         return None
     span_m = places.logged_m[trigger], places.logged_m[touch] + RECIPES[request.hazard].clears_m
     if (
-        any(span_m[0] < last and first < span_m[1] for first, last in (one.span_m for one in others))
+        any(span_m[0] < last and first < span_m[1] for first, last in spans)
         or np.hypot(*scene.ego.velocity[trigger:touch].T).min() < MIN_SPEED_MPS
         or not is_avoidable(scene, actor, props, touch)
     ):

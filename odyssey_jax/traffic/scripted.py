@@ -84,7 +84,7 @@ def advance_scripts(
     if state is None:
         return None, now
     state = _triggered(world.scripts, state, now)
-    return state, now.replace(scripted=_actors(world.scripts, state, now))
+    return state, now.replace(scripted=_actors(world, state, now))
 
 
 def with_scripted(actors: Actors, now: Moment) -> Actors:
@@ -126,9 +126,10 @@ def _triggered(table: Scripts, state: ScriptState, now: Moment) -> ScriptState:
     )
 
 
-def _actors(table: Scripts, state: ScriptState, now: Moment) -> Actors:
+def _actors(world: World, state: ScriptState, now: Moment) -> Actors:
+    table, earlier_s = world.scripts, 0 if world.time_shift is None else world.time_shift[world.scripts.track]
     given, length_m = Parameters(*jnp.unstack(state.parameters)), table.step_count * table.step_m
-    time_s = jnp.maximum(now.tick * DT - state.started_s, 0)
+    time_s = jnp.maximum(now.tick * DT - state.started_s + earlier_s, 0)
     moved = stored(script.motion(given, table.waits, table.start_m, length_m, time_s, state.ego_speed, jnp))
     x, y, heading, vx, vy = stored(
         script.on_path(moved, table.steps, table.first_step, table.step_count, table.step_m, jnp)

@@ -91,6 +91,11 @@ def test_a_logged_track_is_added_moved_and_removed():
     assert oj.remove_actors(scene, "walker").tracks == ()
 
 
+def test_a_parked_car_that_is_moved_stays_parallel_to_the_road():
+    car = oj.move_actor(with_hazard("jaywalker"), "jaywalker-parked-car", at_m=30, left_m=-7).tracks[0]
+    np.testing.assert_allclose([*car.xy[0], car.heading[0]], [START_X + 30, LANE_Y - 7, 0], atol=0.02)
+
+
 def test_tags_and_ids_follow_the_hazards():
     twice = oj.add_hazard(with_hazard("cut-in"), "cut-in", at_m=50)
     assert [track.id for track in twice.tracks] == ["cut-in", "cut-in-2"] and twice.tags == ("cut-in",)
@@ -152,6 +157,7 @@ def test_a_velocity_that_contradicts_the_positions(velocity, tmp_path, caplog):
             "does not cross an oncoming lane.*it does at",
         ),
         (lambda s: oj.remove_actors(s, "nobody"), "has no actor 'nobody'; it has 'cut-in'"),
+        (lambda s: oj.remove_actors(s, s.tracks[0]), "named by its id"),
         (lambda s: oj.move_actor(s, "cut-in", at_m=50), "fitted to its place"),
         (lambda s: oj.set_parameters(oj.add_track(s, walker()), "walker", speed_mps=1), "follows its log"),
         (lambda s: oj.score_plans(s, np.zeros((1, 8, 3))), "has scripted actors"),

@@ -10,12 +10,15 @@ from odyssey_jax.api import BUNDLED
 from odyssey_jax.campaign.episodes import episode_key
 from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import list_scenes
+from odyssey_jax.cli.main import main
 from odyssey_jax.editing.places import Places
 from odyssey_jax.engine.policy import JaxPolicy
 from odyssey_jax.engine.pool import EpisodeSpec, drive
+from odyssey_jax.generate import scenes as generation
 from odyssey_jax.generate.encounters import first_touch, in_the_way, is_avoidable
 from odyssey_jax.generate.hazards import propose
 from odyssey_jax.report.clip import Clip
+from odyssey_jax.rescore.rollout_file import read_rollout
 from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.script import PARAMETERS
 from odyssey_jax.traffic.replay import Replay
@@ -52,6 +55,15 @@ def test_the_report_breaks_them_down_and_plays_them(results, tmp_path):
     assert all(f'data-name="{hazard}"' in card for hazard in PLACES) and ">50.0<" in card
     clip = Clip.unpack(results.episode("jaywalker")._clip)
     assert clip.note == "" and set(clip.tables["boxes"][:, 1]) == {0, 1}
+
+
+@pytest.mark.slow
+def test_an_official_export_has_their_boxes(tmp_path):
+    oj.save_scene(with_hazard("jaywalker"), file := tmp_path / "a.scene.npz")
+    oj.evaluate("log", file, traffic="nr", width=1, out=tmp_path / "run")
+    assert main(["export", "official", str(tmp_path / "run"), "--out", str(tmp_path / "export")]) == 0
+    (rollout,) = (tmp_path / "export").rglob("rollout_trajectory.npz")
+    assert set(read_rollout(rollout).tokens) == {"jaywalker", "jaywalker-parked-car"}
 
 
 @pytest.mark.slow
@@ -102,9 +114,22 @@ def test_a_town_gets_three_different_hazards_apart_from_each_other():
     placed = propose(places, 3, np.random.default_rng(0))
     assert len({one.tracks[-1].script.hazard for one in placed}) == 3
     assert (np.diff(np.ravel([one.span_m for one in placed])) > 0).all()
+    assert propose(Places(with_hazard("braking-leader")), 3, np.random.default_rng(0)) == []  # it is full
 
 
 @pytest.mark.slow
 def test_add_hazards_repeats_itself():
     first, again, other = (oj.add_hazards(plain(), seed=seed) for seed in (1, 1, 2))
     assert scene_hash(first) == scene_hash(again) != scene_hash(other)
+
+
+@pytest.mark.slow
+def test_the_command_names_and_tags_its_scenes_and_leaves_out_those_without_a_place(
+    tmp_path, monkeypatch, capsys
+):
+    towns = iter([with_hazard("braking-leader"), plain()])
+    monkeypatch.setattr(generation, "generate_scenes", lambda *_, **__: towns)
+    assert main(["generate", "--hazards", "--count", "1", "--out", str(tmp_path)]) == 0
+    (scene,) = oj.load_scenes(tmp_path)
+    assert scene.name == "crossroads-hazards" and "Left out" in capsys.readouterr().out
+    assert set(scene.tags) == {track.script.hazard for track in scene.tracks} - {""} != set()

@@ -114,6 +114,15 @@ def test_reactive_traffic_stops_behind_a_stalled_vehicle():
     assert START_X + 70 - CAR_M - 5 < furthest < START_X + 70 - CAR_M
 
 
+@pytest.mark.slow
+def test_a_time_shift_moves_it_along_its_script():
+    met, world = Meeting(with_hazard("jaywalker")), oj.prepare(with_hazard("jaywalker"))
+    shifted = world.with_time_shift(jnp.array([0, -1.0]))
+    _, actors = jax.jit(follow, compiler_options=QUICK)(shifted, met.egos, Replay())
+    walker = world.capacity("slots") + 1
+    np.testing.assert_allclose(actors.box.y[10:, walker], met.actors.box.y[:-10, walker], atol=1e-4)
+
+
 def test_a_users_own_traffic_keeps_them_and_gets_other_ids():
     class OneCar(NamedTuple):
         def init(self, world, rules, now):
