@@ -1,7 +1,7 @@
 """Seven ready hazards. Their defaults put each on a collision course with an ego that keeps its speed.
 
 Sources: Euro NCAP's test protocols for emergency braking, whose abbreviations the functions name, and the
-stationary, frontal and side scenarios of NeuroNCAP (arXiv 2404.07762).
+stationary, frontal and side scenarios of NeuroNCAP (github.com/atonderski/neuro-ncap).
 """
 
 from collections.abc import Callable, Mapping, Sequence
