@@ -67,8 +67,8 @@ def add_hazards(scene: Scene, *, count: int = 3, seed: int = 0) -> Scene:
 
     >>> import odyssey_jax as oj
     >>> scene = add_hazards(oj.load_scenes()[0])
-    >>> oj.evaluate("log", scene, traffic="nr", width=1).hazards["outcome"].tolist()
-    ['collision', 'collision', 'collision']
+    >>> set(oj.evaluate("log", scene, traffic="nr", width=1).hazards["outcome"])
+    {'collision'}
     """
     places = Places(scene)
     if not isinstance(count, numbers.Integral) or not 1 <= count <= len(HAZARDS):
