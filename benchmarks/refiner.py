@@ -33,7 +33,7 @@ def unsharp(folders: Folders, *, amounts: tuple[float, ...] = (0.15, 0.5), sigma
     _print(_pairs(folders), {f"unsharp {one}": functools.partial(sharpened, amount=one) for one in amounts})
 
 
-def ablation(folders: Folders, *, steps: int = 200) -> None:
+def ablation(folders: Folders, *, steps: int = 100) -> None:
     """Train with everything, without each kind of pair, and without the Gram term."""
     pairs = _pairs(folders)
     refiners = {"everything": _trained(pairs, steps), "no Gram term": _trained(pairs, steps, gram_weight=0)}
@@ -42,7 +42,7 @@ def ablation(folders: Folders, *, steps: int = 200) -> None:
     _print(pairs, refiners)
 
 
-def other_log(folders: Folders, *, steps: int = 200) -> None:
+def other_log(folders: Folders, *, steps: int = 100) -> None:
     """Train on each log alone, and score on the tests of the others."""
     pairs = _pairs(folders)
     for log in dict.fromkeys(pair.log for pair in pairs):
