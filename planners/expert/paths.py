@@ -72,8 +72,8 @@ class Aim(NamedTuple):
     """Where a path leads, by its lane [m]."""
 
     aside: Values  # to the left of the centreline
-    within: Values = NOWHERE_M  # the arc length by which it has to be there
-    until: Values = NOWHERE_M  # and that from which it returns to the centreline
+    within: Values  # the arc length by which it has to be there
+    until: Values  # and that from which it returns to the centreline
 
 
 class _Lights(NamedTuple):

@@ -49,7 +49,7 @@ from planners.expert.forecast import (
 from planners.expert.parameters import Costs, Style
 from planners.expert.passing import find_detour
 from planners.expert.paths import NOWHERE_M, Aim, Lane, lag_compensated, path_into, read_lanes
-from planners.expert.speeds import HALT_S, SPEED_POLICIES, SpeedPolicy, roll_out_all
+from planners.expert.speeds import SPEED_POLICIES, SpeedPolicy, jerk_limit, roll_out_all
 from planners.tracking import MAX_LEAD_RAD, PLAN_TIMES, trajectory
 
 # Which of the nearest lanes each path leads into, and to which side of its centreline.
@@ -61,7 +61,6 @@ URGENT_M = 120.0  # a lane that ends this soon doubles the cost of being in it
 JUNCTION_CHANGE = 4.0  # times the cost of a lane change elsewhere
 DETOUR_NUDGES = 3.0  # the widest detour costs as much as so many nudges, and more than a lane change
 TOUCH_M = 0.1
-BOUNCE_MPS2 = 1.0
 SWERVE_LEAD_RAD = 0.5  # in place of `MAX_LEAD_RAD` on a detour, which may need full lock from a standstill
 GRACE_M = 2.0  # how far the bumper may come to rest within a junction
 ROLLING_MPS = 2.0  # an ego that is slower than this may be about to stand
@@ -76,6 +75,7 @@ class Memory(NamedTuple):
     tracks: Tracks
     lane_y: Float[Array, ""]  # how far to the left the lane lay that the ego was heading for [m]
     braked_hard: Bool[Array, ""]  # whether the best proposal braked hard
+    alarms: Int[Array, ""]  # and on how many ticks in a row
     waited_s: Float[Array, ""]  # behind what stands in the lane
     passing: Bool[Array, ""]  # whether the best proposal went round it
 
@@ -119,7 +119,9 @@ class Expert(Planner):
 
     @single_precision
     def init(self, key: PRNGKeyArray) -> Memory:
-        return Memory(no_tracks(ACTORS), jnp.zeros(()), jnp.array(False), jnp.zeros(()), jnp.array(False))
+        return Memory(
+            no_tracks(ACTORS), jnp.zeros(()), jnp.array(False), jnp.int32(0), jnp.zeros(()), jnp.array(False)
+        )
 
     def plan(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan]:
         return self._choose(memory, obs)[:2]
@@ -181,13 +183,11 @@ class Expert(Planner):
         path, row = jnp.divmod(jnp.argmin(jnp.where(is_open[:, None], cost, jnp.inf)), cost.shape[1])
         policy = take(jax.tree.map(jnp.asarray, SPEED_POLICIES), row)
         curvature = lag_compensated(curvature[path], yaw_rate, obs.speed)
-        # One tick's alarm is often a flicker of the forecast, so comfort is given up only on the second.
-        # The brakes must also let go in time: the car cannot reverse, and would bounce off a standstill.
-        bounces = obs.acceleration[0] < -obs.speed / HALT_S - BOUNCE_MPS2
-        jerk = policy._replace(hard=(policy.hard * memory.braked_hard > 0) | bounces).jerk
+        alarms = jnp.where(policy.hard, memory.alarms + 1, 0)
         best, travel = take(paths, path), jnp.interp(PLAN_TIMES, TIMES, motions.arc[path, row])
         passing = jnp.asarray(IS_DETOUR)[path]
         lead = jnp.where(passing, SWERVE_LEAD_RAD, MAX_LEAD_RAD)
+        jerk = jerk_limit(alarms, obs)
         plan = trajectory(obs, best, travel, accel[path, row, 0], curvature, max_jerk=jerk, max_lead=lead)
         poses = jnp.stack([best.sample(values, travel) for values in (best.x, best.y, best.heading)], axis=1)
         xy = jnp.stack([paths.x, paths.y], axis=-1)
@@ -204,7 +204,7 @@ class Expert(Planner):
             paths=Lines(xy[:, SHOWN_POINTS], cost.min(axis=1), is_open),
             proposals=Points(ends, cost, is_open[:, None]),
         )
-        memory = Memory(tracks, lane_y[path], policy.hard > 0, waited_s, passing)
+        memory = Memory(tracks, lane_y[path], policy.hard > 0, alarms, waited_s, passing)
         return Choice(memory, plan, poses, lax.stop_gradient(reasons))
 
     def _collision_cost(self, path: Path, motion: Motion, forecast: Forecast) -> Values:

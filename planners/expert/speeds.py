@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from odyssey_jax.geometry.frames import Values
 from odyssey_jax.inputs.observation import Observation
@@ -29,6 +29,8 @@ HARD_BRAKING_MPS2, HARD_JERK_MPS3 = 8.0, 15.0
 SPEED_S = 1.0  # the time constant of reaching a speed
 HALT_S = 0.35  # and that of the very end of a stop
 LAST_BRAKING_MPS2 = 0.5  # left to itself, the controller would creep on for seconds
+FADING_MPS3 = 1.6  # the jerk with which a firm stop lets go of the brakes, so as to stand soon
+BOUNCE_MPS2 = 1.0  # by which braking may exceed what fades in that time
 CREEPING = 0.4  # m/s and m/s^2; below both the ego halts, for only one that stands is never at fault
 LINE_GAP_M = 1.0  # from the bumper to a stop line
 STOPPING_MPS = 3.0  # a lead that slows below this gets up to twice the least gap, since it may have stalled
@@ -51,12 +53,24 @@ class SpeedPolicy(NamedTuple):
         """The limit of braking [m/s^2]."""
         hard = jnp.minimum(speed / HALT_S, HARD_BRAKING_MPS2)
         gentle = jnp.clip(speed / SPEED_LEAD_S, LAST_BRAKING_MPS2, COMFORT_BRAKING_MPS2)
+        fading = jnp.sqrt(2 * FADING_MPS3 * jnp.maximum(speed, 1e-3))
+        gentle = jnp.where(self.share == 0, jnp.minimum(fading, COMFORT_BRAKING_MPS2), gentle)
         return jnp.where(self.hard, hard, jnp.minimum(hard, gentle))
 
 
 SPEED_POLICIES = SpeedPolicy(
     *np.array([(1, 0, 0), (1, 1, 0), (0.6, 0, 0), (0.3, 0, 0), (0, 0, 0), (0, 0, 1)], np.float32).T
 )
+
+
+def jerk_limit(alarms: Int[Array, ""], obs: Observation) -> Values:
+    """For this tick [m/s^3], where the hard policy has been the best on so many ticks in a row.
+
+    A short alarm is often a flicker of the forecast, so comfort is given up only on the third tick. The
+    brakes must also let go in time: the car cannot reverse, and would bounce off a standstill.
+    """
+    bounces = obs.acceleration[0] < -obs.speed / HALT_S - BOUNCE_MPS2
+    return jnp.where((alarms > 2) | bounces, HARD_JERK_MPS3, COMFORT_JERK_MPS3 * jnp.maximum(alarms, 1))
 
 
 def roll_out_all(
@@ -92,7 +106,7 @@ def _drive(
         accel = jnp.clip((wanted - speed) / SPEED_S, -style.braking_mps2, style.accel_mps2)
         accel = jnp.minimum(accel, raw_acceleration(speed, unhindered, stop - front, jnp.zeros(()), stopping))
         lead_speed = jnp.minimum(leads.speed, speed + PULLING_AWAY_MPS)
-        gap = leads.arc - front - style.min_gap_m * jnp.maximum(1 - leads.speed / STOPPING_MPS, 0)
+        gap = leads.arc - front - style.min_gap_m * jnp.maximum(1 - jnp.abs(leads.speed) / STOPPING_MPS, 0)
         behind = raw_acceleration(speed, unhindered, gap, lead_speed, following)
         ahead_on_path = leads.in_the_way & (leads.arc > now.arc)
         accel = jnp.minimum(accel, jnp.min(jnp.where(ahead_on_path, behind, jnp.inf)))

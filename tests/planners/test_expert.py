@@ -11,13 +11,15 @@ import pytest
 import odyssey_jax as oj
 from odyssey_jax.generate.procedural import procedural_scene
 from odyssey_jax.geometry.boxes import Boxes, separation
+from odyssey_jax.geometry.frames import scene_to_frame
 from odyssey_jax.navsim.pdm.paths import FRONT_M
 from odyssey_jax.rules import DT
-from odyssey_jax.scene.types import ActorKind, Light
+from odyssey_jax.scene.types import ActorKind, Area, AreaKind, Control, Light
 from odyssey_jax.world.bodies import Ego
 from planners.expert import Expert, Style
-from tests.planners.crossroads import ROWS, WIDTH, crossroads
-from tests.reference.staging import actor
+from planners.tracking import arc
+from tests.planners.crossroads import ORIGIN, ROWS, WIDTH, crossroads
+from tests.reference.staging import actor, lane
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +33,33 @@ def moving(name, through, velocity, *, at_s=0.0, rows=ROWS, **facts):
     return actor(name, xy, heading=np.arctan2(velocity[1], velocity[0]), **facts)
 
 
+def abreast(x, **facts):
+    """A standing car in each of the three lanes."""
+    return [moving(str(number), (x, -WIDTH * number), (0, 0), **facts) for number in range(3)]
+
+
+def staged(name, *, two_way=False, **case):
+    scene = crossroads(name, **{key: value for key, value in case.items() if key not in PLANNER})
+    back = lane("back", *np.add(ORIGIN, [(0, WIDTH), (-160, WIDTH)]), width=WIDTH + 0.02, roadblock="back")
+    block = Area(id="back", kind=AreaKind.ROADBLOCK, polygon=back.polygon)
+    road = replace(scene.road, lanes=(*scene.road.lanes, back), areas=(*scene.road.areas, block))
+    return replace(scene, road=road) if two_way else scene
+
+
+class Interrupted(Expert):
+    """Another driver may take over for a while, and the expert is still asked on every tick."""
+
+    ticks: float = 0.0
+    accel: float = 0.0
+    curvature: float = 0.0
+
+    def plan(self, memory, obs):
+        memory, plan = super().plan(memory, obs)
+        taken_over = (obs.tick >= 30) & (obs.tick < 30 + self.ticks)
+        return memory, jnp.where(taken_over, arc(obs, self.accel, self.curvature), plan)
+
+
+PLANNER = {"style": Style(), "ticks": 0.0, "accel": 0.0, "curvature": 0.0}
 # Both cross the lane just as an ego at the speed limit would get there.
 CROSSING_CAR = moving("car", (12, 0), (0, 8), at_s=13.3)
 WALKER = replace(
@@ -38,7 +67,7 @@ WALKER = replace(
 )
 CASES = {
     "empty": {},
-    "unhurried": {},
+    "unhurried": {"style": Style(limit_share=0.7)},
     "turn": {"turns": True, "start_lane": 2},
     "turn past a car": {
         "turns": True,
@@ -48,17 +77,37 @@ CASES = {
     "red": {"lights": [(0, Light.RED), (220, Light.GREEN)]},
     "early yellow": {"lights": [(0, Light.GREEN), (75, Light.YELLOW), (125, Light.RED), (220, Light.GREEN)]},
     "late yellow": {"lights": [(0, Light.GREEN), (112, Light.YELLOW), (162, Light.RED)]},
-    "queue": {"tracks": [moving(str(lane), (-40, -WIDTH * lane), (0, 0), rows=200) for lane in range(3)]},
+    "queue": {"tracks": abreast(-40, rows=200)},
     "parked": {"tracks": [moving("parked", (-40, 0), (0, 0))]},
     "crossing car": {"tracks": [CROSSING_CAR]},
     "car that vanishes": {"tracks": [moving("car", (12, 0), (0, 8), at_s=13.3, rows=120)]},
     "walker": {"tracks": [WALKER]},
+    "jutting": {"two_way": True, "tracks": [moving("van", (-40, -1.7), (0, 0))]},
+    "queue at red": {"two_way": True, "tracks": abreast(-4, rows=240), "lights": [(0, Light.RED)]},
+    "stopped": {"ticks": 70, "accel": -3.0},
+}
+STALLED = abreast(-70, control=Control.STATIC)
+ONCOMING = moving("oncoming", (-70, WIDTH), (-8, 0), at_s=17.0)
+# It is in the ego's lane from 1.5 s before an ego at the speed limit would meet it, and then swerves back.
+STRAYING = actor(
+    "straying",
+    np.column_stack([-30 - 14 * (TIME - 9.2), np.interp(TIME, [4.5, 7.7, 8.7, 10.7], [WIDTH, 0, 0, WIDTH])]),
+    heading=np.pi,
+)
+UNTIDY = {  # these leave their lane, or are not comfortable
+    "stalled": {"two_way": True, "tracks": STALLED},
+    "stalled, oncoming": {"two_way": True, "tracks": [*STALLED, ONCOMING]},
+    "stalled, no way round": {"tracks": STALLED},
+    "straying": {"two_way": True, "tracks": [STRAYING, *abreast(-30, rows=120)[1:]]},
+    "veered": {"start_lane": 1, "ticks": 9, "curvature": 0.02},
+    "too fast": {"ticks": 25, "accel": 2.0},
 }
 
 
 class Drive(NamedTuple):
     ego: Ego  # on the crossroads, at each tick
     clearance_m: np.ndarray
+    plans: np.ndarray
     score: oj.Score
 
     @property
@@ -70,17 +119,20 @@ class Drive(NamedTuple):
 def drives():
     def one(planner, world):
         trace = oj.rollout(planner, world, RULES, traffic="nr")
-        return trace.steps, Drive(trace.ego, trace.clearance_m, oj.score(world, trace, RULES))
+        return trace.steps, Drive(trace.ego, trace.clearance_m, trace.plans, oj.score(world, trace, RULES))
 
-    experts = [Expert(style=Style(limit_share=0.7 if name == "unhurried" else 1.0)) for name in CASES]
-    worlds = oj.prepare([crossroads(name, **case) for name, case in CASES.items()])
+    cases = CASES | UNTIDY
+    experts = [
+        Interrupted(**{key: case.get(key, PLANNER[key]) for key in PLANNER}) for case in cases.values()
+    ]
+    worlds = oj.prepare([staged(name, **case) for name, case in cases.items()])
     batch = jax.device_get(jax.jit(jax.vmap(one))(jax.tree.map(lambda *x: np.float32(x), *experts), worlds))
     found = {}
-    for row, (name, case) in enumerate(CASES.items()):
+    for row, (name, case) in enumerate(cases.items()):
         steps, drive = jax.tree.map(lambda column, row=row: column[row], batch)
-        ego, clearance_m = jax.tree.map(lambda column, steps=steps: column[: steps + 1], drive[:2])
+        ego, *rest = jax.tree.map(lambda column, steps=steps: column[: steps + 1], drive[:3])
         start = START - (0, WIDTH * case.get("start_lane", 0))
-        found[name] = Drive(ego.replace(xy=ego.xy + start), clearance_m, drive.score)
+        found[name] = Drive(ego.replace(xy=ego.xy + start), *rest, drive.score)
     return found
 
 
@@ -114,10 +166,60 @@ def test_it_goes_on_when_yellow_comes_too_late_to_stop(drives):
 
 
 def test_it_waits_behind_a_queue_and_passes_a_parked_car(drives):
-    assert 1.5 < -40 - 4.5 / 2 - drives["queue"].front[199] < 6
+    assert 4.5 < -40 - 4.5 / 2 - drives["queue"].front[199] < 7
     assert drives["queue"].ego.speed[199] < 0.05
     assert drives["parked"].ego.xy[:, 1].min() < -3
     assert drives["parked"].ego.speed.min() > 3
+
+
+@pytest.mark.parametrize(
+    ("name", "ticks"), [("empty", None), ("turn", None), ("parked", None), ("red", 175), ("queue", 155)]
+)
+def test_its_plan_is_where_it_goes_when_nothing_unforeseen_happens(drives, name, ticks):
+    poses, plans = drives[name].ego.pose, drives[name].plans
+    now = np.arange(15, ticks or len(poses) - 40)
+    went = jax.vmap(scene_to_frame)(poses[now[:, None] + 5 * np.arange(1, 9)], poses[now])
+    apart = np.linalg.norm(went[..., :2] - plans[now, :, :2], axis=-1)
+    assert apart.mean(axis=0).max() < 0.75
+    assert np.abs(went[..., 2] - plans[now, :, 2]).mean() < 0.04
+
+
+def test_it_takes_over_from_another_driver(drives):
+    stopped, veered, too_fast = (drives[name].ego for name in ("stopped", "veered", "too fast"))
+    assert stopped.speed[100] < 0.3 and stopped.speed[130] > 4
+    aside = veered.xy[:, 1] + WIDTH
+    assert 0.9 < aside.max() < 2 and aside.min() > -0.15 and np.abs(aside[90:]).max() < 0.1
+    assert too_fast.speed[55] > 13 and too_fast.speed[100:] == pytest.approx(10, abs=0.3)
+
+
+def test_it_gives_room_to_a_car_that_juts_into_its_lane(drives):
+    assert 0.4 < drives["jutting"].ego.xy[:, 1].max() < 1.5
+    assert drives["jutting"].ego.speed.min() > 5
+
+
+@pytest.mark.parametrize("name", ["stalled", "stalled, oncoming"])
+def test_it_passes_a_stalled_car_on_the_opposite_lane(drives, name):
+    assert drives[name].score.RouteDS > 90  # P_off charges the metres on that lane
+    assert drives[name].clearance_m.min() > 0.1
+    assert drives[name].ego.xy[-1, 1] == pytest.approx(0, abs=0.05)
+
+
+def test_it_lets_oncoming_traffic_by_first(drives):
+    alone, waiting = (np.argmax(drives[name].ego.xy[:, 1] > 0.5) for name in ("stalled", "stalled, oncoming"))
+    assert alone < 170 < waiting
+
+
+def test_it_brakes_to_a_crawl_before_it_meets_an_oncoming_car_that_strays_into_its_lane(drives):
+    speed, clearance_m = drives["straying"].ego.speed, drives["straying"].clearance_m
+    assert speed[71] < 9  # three seconds before
+    assert speed[95] < 0.5 and clearance_m[:96].min() > 3
+
+
+def test_it_passes_neither_a_queue_at_a_light_nor_off_the_road(drives):
+    assert drives["queue at red"].ego.speed[239] < 0.05
+    assert np.abs(drives["queue at red"].ego.xy[:, 1]).max() < 0.1
+    assert drives["stalled, no way round"].front.max() < -70 - 4.5 / 2
+    assert drives["stalled, no way round"].score.P_off == 1
 
 
 @pytest.mark.parametrize("track", [CROSSING_CAR, WALKER], ids=["car", "walker"])
@@ -150,6 +252,14 @@ def test_plans_and_their_gradients_are_finite_at_a_standstill_and_with_nothing_i
         assert value > 0
         assert np.isfinite(jax.tree.leaves(slopes)).all()
     assert reach(Expert(), seen.replace(speed=jnp.float32(9.9)))[1].style.limit_share > 0
+
+
+def test_a_plan_that_is_made_only_once_allows_for_a_lead_that_brakes():
+    world = oj.prepare(crossroads(tracks=[moving("lead", (-95, 0), (8, 0))]))
+    obs = jax.jit(lambda: oj.observe(world, oj.reset(world, RULES, inputs=Expert.inputs), RULES))()
+    choose = jax.jit(Expert()._choose)
+    first = choose(Expert().init(None), obs)
+    assert 15 < first.poses[-1, 0] < choose(first.memory, obs).poses[-1, 0] - 3
 
 
 def test_a_changed_constant_of_the_expert_takes_effect(monkeypatch):

@@ -1,11 +1,16 @@
 """Paths, forecasts and rollouts, against circles and the equations of motion."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from pytest import approx
 
+from odyssey_jax.ego import lqr
 from odyssey_jax.geometry.boxes import Boxes
+from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.navsim.pdm.paths import FRONT_M, Leads, Motion, Path, clearances, coast, moved, roll_out
+from odyssey_jax.rules import ControllerRules
+from planners.tracking import PLAN_TIMES, arc, trajectory
 
 RADIUS = 40.0
 _ANGLE = jnp.arange(60.0) / RADIUS
@@ -53,3 +58,24 @@ def test_a_rollout_limits_jerk_and_measures_the_gap():
     wall = Boxes(*(jnp.full((20, 1), value) for value in (30.0, 0.0, 1.0, 0.0, 2.0, 9.0)))
     gap = clearances(straight.ego_boxes(motion.arc), wall)
     assert np.array(gap[:, 0]) == approx(np.array(29 - FRONT_M - motion.arc), abs=1e-4)
+
+
+def test_a_trajectory_commands_what_an_arc_does_and_ends_where_it_was_meant_to():
+    def both(speed, accel, wanted, curvature):
+        obs = Observation(50, speed, None, jnp.stack([accel, 0.0]), None, None)
+        travel = coast(speed, wanted, jnp.asarray(PLAN_TIMES), accel_for_s=1.5).arc
+        plan = trajectory(obs, BEND, travel, wanted, curvature, max_jerk=15.0, max_lead=0.5)
+        plans = plan, arc(obs, wanted, curvature, max_jerk=15.0, min_speed=-np.inf)
+        return plan, travel[-1], [lqr.target_of(lqr.resample(one, 0.5), ControllerRules()) for one in plans]
+
+    low, high = (0, -2, -6, 0.6 / RADIUS), (11, 1.8, 1.8, 1.4 / RADIUS)
+    speed, accel, wanted, curvature = np.random.default_rng(0).uniform(low, high, (200, 4)).T
+    plans, travel, (target, of_arc) = jax.device_get(jax.jit(jax.vmap(both))(speed, accel, wanted, curvature))
+    assert target.speed == approx(of_arc.speed, abs=0.05, rel=0.01)
+    assert (target.speed < 0).any()  # harder braking than a plan that stands still gives
+    rolls = (travel > 12) & (np.abs(wanted - accel) < 2)
+    assert rolls.sum() > 30
+    assert target.curvature[rolls].mean(axis=1) == approx(curvature[rolls], abs=0.003)
+    assert RADIUS * np.arctan2(plans[rolls, -1, 0], RADIUS - plans[rolls, -1, 1]) == approx(
+        travel[rolls], abs=0.1
+    )
