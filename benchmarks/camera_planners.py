@@ -37,14 +37,14 @@ def with_interval(values: pd.Series) -> str:
 
 
 def main(
-    scenes: tyro.conf.Positional[Path], planners: tuple[str, ...] = PLANNERS, traffic: str = "nr"
+    scenes: tyro.conf.Positional[Path], planners: tuple[str, ...] = PLANNERS, out: Path | None = None
 ) -> None:
-    """The first planner is the one with which the others are compared."""
+    """The first planner is the one with which the others are compared. With `out`, each run is kept there."""
     runs: dict[str, Any] = {name: (name, None) for name in planners}
     runs |= {f"{name}, black images": (name, Black()) for name in planners[1:]}
     rows, first = {}, None
     for label, (planner, sensor) in runs.items():
-        results = oj.evaluate(planner, scenes, traffic=traffic, sensor=sensor, progress=True)
+        results = oj.evaluate(planner, scenes, traffic="nr", sensor=sensor, out=out and out / label)
         scores = counted(results.runs).set_index("scene")["RouteDS"]
         first = scores if first is None else first
         rows[label] = {"RouteDS": with_interval(scores), "gain": with_interval(scores - first)}

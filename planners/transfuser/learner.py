@@ -168,7 +168,7 @@ def _update(
 
     def loss(weights: Weights, key: PRNGKeyArray) -> tuple[Array, Array]:
         parts = planner.replace(weights=weights).loss(batch, key)
-        total, boxes = sum(parts.values()), parts["agent_class"] + parts["agent_box"]
+        total, boxes = jnp.stack([*parts.values()]).sum(), parts["agent_class"] + parts["agent_box"]
         semantics = parts["bev_semantic"]
         return total, jnp.stack([total, total - boxes - semantics, boxes, semantics])
 

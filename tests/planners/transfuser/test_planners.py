@@ -10,6 +10,7 @@ from odyssey_jax.campaign.planner_lookup import resolve_planner
 from planners.learned import Learned
 from planners.transfuser import SMALL, DiffusionDrive, DiffusionDriveCommand, Ltf, LtfCommand, load
 from planners.transfuser.layers import Inputs
+from planners.transfuser.planner import SHIPPED
 from tests.planners.transfuser import cases
 
 SAMPLE, KEY = cases.sample(), jax.random.key(0)
@@ -93,6 +94,20 @@ def test_a_small_network_reads_the_images_and_the_route_but_not_the_teachers_dec
     ]:
         changed, _ = plans_of(planner, [SAMPLE | {name: value}, SAMPLE], [0, 0])
         assert np.isfinite(changed).all() and np.array_equal(changed[:, :2], usual[:, :2]) != matters, name
+
+
+@pytest.mark.slow
+def test_a_file_of_format_1_plans_as_it_did():
+    plan, _ = plans_of(DiffusionDrive(), [SAMPLE, SAMPLE], [0, 0])
+    np.testing.assert_allclose(
+        plan[np.array([1, 7])], [[6.255, 0.817, 0.383], [30.318, 9.136, 0.356]], atol=5e-3
+    )
+
+
+def test_the_shipped_planners_have_their_names_and_are_small():
+    kinds = Ltf, LtfCommand, DiffusionDrive
+    assert all(type(resolve_planner(kind.kind)) is kind for kind in kinds)
+    assert sum(file.stat().st_size for file in SHIPPED.iterdir()) < 10e6
 
 
 def test_the_loss_has_named_parts():
