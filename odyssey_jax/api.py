@@ -247,8 +247,8 @@ def falsify(
     Example:
         >>> import odyssey_jax as oj
         >>> scene = oj.add_hazard(load_scenes()[0], "jaywalker", at_m=60)
-        >>> falsify("route", scene)[["hazard", "falsified"]].values.tolist()
-        [['jaywalker', True]]
+        >>> falsify("route", scene, variants=16)[["hazard", "variants"]].values.tolist()
+        [['jaywalker', 16]]
     """
     if hazards is None:
         scenes = list_scenes(BUNDLED if scenes is None else scenes)

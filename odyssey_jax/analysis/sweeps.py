@@ -164,8 +164,9 @@ class Sweep:
         for job, forks in forked(policy, jobs, self.traffic, width):
             variants = job.variants(axes.parameters())
             avoidable = forecast(forks.approach(job), job.scripts, job.slot or 0, variants).avoidable
-            scorable = not job.legend.unscorable
-            met = scorable and self.window_s and forks.drive(job, variants, max(round(self.window_s / DT), 1))
+            met: list[Met] = []
+            if self.window_s and not job.legend.unscorable:
+                met = forks.drive(job, variants, max(round(self.window_s / DT), 1))
             for index, point in enumerate(axes.scripted.rows()):
                 one = job.varied(variants[index])
                 one.order, one.about = (
