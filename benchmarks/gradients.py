@@ -35,40 +35,26 @@ def timed(program: Callable, *arguments: Any) -> tuple[Any, float]:
     return jax.block_until_ready(program(*arguments)), time.process_time() - start
 
 
-def cost(traffic: str = "nr", count: int = 16) -> dict:
-    """A batch of bundled scenes: the gradient by planner, rules and timing, against a plain run."""
-    worlds = oj.prepare(oj.load_scenes()[:count])
-    (gradients, scores), figures = gradient_cost(worlds, traffic)
-    plain, plain_figures = measured(functools.partial(exact, traffic=traffic), LaneFollower(), worlds, {})
-    return {
-        "gradient": figures,
-        "plain": plain_figures,
-        "finite": all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients)),
-        "largest_difference_in_RouteDS": float(np.abs(scores - plain.RouteDS).max()),
-    }
+def cost(traffic: str = "nr") -> dict:
+    """A batch of the 16 bundled scenes: the gradient by planner, rules and timing, against a plain run."""
+    worlds = oj.prepare(oj.load_scenes())
 
-
-def gradient_cost(worlds: oj.World, traffic: str) -> tuple[Any, dict]:
-    @functools.partial(jax.grad, has_aux=True)
-    def gradient(knobs: tuple, world: oj.World) -> tuple[jax.Array, jax.Array]:
+    @jax.grad
+    def gradient(knobs: tuple, world: oj.World) -> jax.Array:
         planner, rules, shift = knobs
-        found = oj.smooth_score(planner, world.with_time_shift(shift), rules, traffic=traffic)
-        return found.surrogate, found.exact.RouteDS
+        return oj.smooth_score(planner, world.with_time_shift(shift), rules, traffic=traffic).surrogate
 
     knobs = LaneFollower(), RULES, np.zeros(worlds.capacity("tracks"), np.float32)
-    return measured(gradient, knobs, worlds, oj.gradient_options())
-
-
-def measured(function: Callable, first: Any, worlds: oj.World, options: dict) -> tuple[Any, dict]:
-    """The result for a batch, and its cost. The peak of the process is that up to now."""
-    lowered, trace_s = timed(jax.jit(jax.vmap(function, (None, 0))).lower, first, worlds)
-    program, compile_s = timed(lowered.compile, options)
-    (found, run_s), memory = timed(program, first, worlds), program.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
-    return found, {
-        "compile_s": trace_s + compile_s,
-        "run_s": run_s,
-        "program_gb": held / 1e9,
+    plain = functools.partial(exact, traffic=traffic)
+    figures = {}
+    for name, function, first in (("plain", plain, knobs[0]), ("gradient", gradient, knobs)):
+        program = jax.jit(jax.vmap(function, (None, 0))).lower(first, worlds).compile()
+        runs, memory = [timed(program, first, worlds) for _ in range(3)], program.memory_analysis()
+        held = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+        figures |= {f"{name}_s": min(seconds for _, seconds in runs), f"{name}_gb": held / 1e9}
+    finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(runs[0][0]))
+    return figures | {
+        "finite": finite,
         "process_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
     }
 

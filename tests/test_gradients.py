@@ -95,12 +95,6 @@ def probe(scene, planner, rules=RULES, **options):
     )
 
 
-def at_speeds(scene, speeds):
-    tables = tables_of(scene, RULES)
-    given = tables, RULES, Replay(), jax.random.key(0), program_for(Weaver(), tables, RULES, [Replay()])
-    return (EpisodeGradient(Weaver(speed_mps=float(speed)), *given) for speed in speeds)
-
-
 @pytest.mark.parametrize("scene", [RED, TURN], ids=["straight", "turn"])
 def test_the_lights_are_in_the_second_of_two_sections(scene):
     tables = tables_of(scene, RULES)
@@ -166,43 +160,20 @@ def test_the_table_gives_what_a_changed_scene_or_rule_does(close_call):
     )
 
 
-def test_a_gradient_counts_that_a_faster_ego_opens_a_section_sooner(close_call):
-    """The section opens after 55 m, which takes two ticks less at the highest speed than at the lowest."""
+def test_a_gradient_holds_between_the_jumps_of_an_opening(close_call):
+    """A faster ego comes closer to the car, until it opens the section a tick sooner and the car gains on it.
+
+    The section opens after 55 m, which takes two ticks less at the highest speed than at the lowest.
+    """
     speeds, step = np.linspace(8.0, 8.3, 16, retstep=True)
-    found = [one.slopes(margins=[1]) for one in at_speeds(close_call[0], speeds)]
+    found = [probe(close_call[0], Weaver(speed_mps=float(one))).slopes(margins=[1]) for one in speeds]
     differences = np.diff([one.score.actor_margin_m[0] for one in found]) / step
     slopes = np.array([one.gradient.planner.speed_mps for one in found])
-    assert differences == approx(slopes[1:], rel=0.1) and (slopes < 0).all()
-
-
-def driving(x, speed_mps, *, away_s=np.inf, y=-WIDTH, drift_s=np.inf):
-    """A car that drives east. It speeds up from `away_s`, and drifts to its right from `drift_s`."""
-    time = DT * np.arange(ROWS)
-    ahead = x + speed_mps * time + 1.5 * np.maximum(time - away_s, 0) ** 2
-    return actor("car", np.column_stack([ahead, y - np.clip(0.5 * (time - drift_s), 0, WIDTH)]))
-
-
-# For each: an actor that the ego just touches at about 9 m/s, and whether more speed raises the score there.
-CONTACTS = {
-    "the tail of a crossing car": (crossing("car", -40, 8.6), -1),
-    "the nose of a crossing car": (crossing("car", -40, 10.17), 1),
-    "a rear-end": (driving(-101, 7.0, away_s=8.0), -1),
-    "a side-swipe": (driving(-98.2, 6.0, y=0.0, drift_s=4.9), 1),
-}
-
-
-@pytest.mark.parametrize("case", CONTACTS)
-def test_around_a_contact_the_gradient_is_steady_and_has_the_sign_of_the_exact_score(case):
-    track, sign = CONTACTS[case]
-    speeds, step = np.linspace(8.7, 9.3, 31, retstep=True)
-    found = [one.slopes("P_col") for one in at_speeds(staged("contact", tracks=[track]), speeds)]
-    exact, smooth = np.array([(one.score.exact.P_col, one.score.P_col) for one in found]).T
-    slopes = np.array([one.gradient.planner.speed_mps for one in found])
-    assert exact[-1] - exact[0] == approx(0.4 * sign)
-    near = np.abs(speeds - speeds[np.flatnonzero(np.diff(exact))].mean()) < 0.2
-    assert (sign * slopes[near] > 0).all()
-    assert np.abs(np.diff(np.log(np.abs(slopes[near])))).max() < np.log(3)
-    assert np.diff(smooth[near]) / step == approx((slopes[near][1:] + slopes[near][:-1]) / 2, rel=0.25)
+    # Without a jump, a finite difference lies between the slopes at its two ends.
+    low, high = np.sort([slopes[:-1], slopes[1:]], axis=0)
+    jumps = np.abs(differences - np.clip(differences, low, high)) > 0.02 * np.abs(slopes).max()
+    assert jumps.sum() == 2 and (differences[jumps] > 0).all()
+    assert slopes.mean() < 2 * differences.mean() < 0  # so the gradient overrates what speed does
 
 
 def test_plans_matter_from_the_warm_up_to_the_near_miss(close_call):
@@ -213,7 +184,7 @@ def test_plans_matter_from_the_warm_up_to_the_near_miss(close_call):
     wanted = gradients(found, "P_col", "planner.speed_mps")["gradient"].item()
     assert 1.1 * 1.5 * plans.sum() == approx(wanted, rel=0.02)
     ahead = gradients(found, "P_col", "start.ahead_m")["gradient"].item()
-    assert 0 < abs(ahead) < 0.02 * abs(wanted)  # a head start opens the car's section as much sooner
+    assert ahead < 0
 
 
 def test_sensitivities_are_plotted_as_a_surrogate(close_call):

@@ -28,7 +28,7 @@ from odyssey_jax.world.interfaces import Plan, Traffic
 from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import anew, gradient_options, single_precision
+from odyssey_jax.xla import anew, single_precision
 
 OUTPUTS = "surrogate", *FACTORS
 START = "ahead_m", "left_m", "heading_rad", "speed_mps"
@@ -70,8 +70,9 @@ def program_for(planner: Planner, tables: World, rules: Rules, traffic: list[Tra
     with blaming(planner):
         code = program_hash(planner, padded(tables, tables.size), rules), code_hash(__name__)
     key = code, jax.tree.structure((planner, traffic))
-    new = jax.jit(anew(_slopes), static_argnames="truncation", compiler_options=gradient_options())
-    return _PROGRAMS.put(key, _PROGRAMS.get(key) or single_precision(new))
+    return _PROGRAMS.put(
+        key, _PROGRAMS.get(key) or single_precision(jax.jit(anew(_slopes), static_argnames="truncation"))
+    )
 
 
 class EpisodeGradient:

@@ -10,7 +10,6 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from odyssey_jax.analysis.openings import next_leads, opening_lines, with_leads
 from odyssey_jax.episode.planner import Planner, as_planner
 from odyssey_jax.episode.rollout import Loop, advance, begin, frame_of, to_the_end, trace_of
 from odyssey_jax.errors import InputError
@@ -21,7 +20,7 @@ from odyssey_jax.rules import Rules
 from odyssey_jax.scoring.rule import DrivenPath, SmoothDrive
 from odyssey_jax.scoring.score import FACTORS, RULES, Score, score, with_scalars
 from odyssey_jax.world.interfaces import Plan, Traffic
-from odyssey_jax.world.state import End, Frames, Trace
+from odyssey_jax.world.state import End, Frames, State, Trace
 from odyssey_jax.world.tables import ByType, World
 from odyssey_jax.xla import single_precision
 
@@ -89,33 +88,26 @@ def smooth_drive(
     truncation: int | None,
 ) -> tuple[SmoothScore, Trace]:
     """`smooth_score` from a given start."""
-    lines = opening_lines(world)
 
     def tick(loop: Loop) -> tuple[Loop, tuple[Array, Array]]:
         if truncation is not None:
             loop = select(loop.state.tick % truncation == 0, lax.stop_gradient(loop), loop)
-        old, (memory, leads) = loop
-        # The planner sees the actors where they are. Only the gradient knows that they could be further on.
-        seen = with_leads(world, old, leads - lax.stop_gradient(leads))
-        (new, memory), _ = advance(planner, world, rules, Loop(seen, memory))
-        new = new.replace(tally=new.tally.replace(parts=lax.stop_gradient(new.tally.parts)))
+        after, _ = advance(planner, world, rules, loop)
         # Distances are summed tick by tick, so that a truncated gradient still covers all of them.
-        distances = new.tally.driven_m - old.tally.driven_m, new.progress - old.progress
-        return Loop(new, (memory, next_leads(leads, lines, old, new))), distances
+        old, new = loop.state, after.state
+        return after, (new.tally.driven_m - old.tally.driven_m, new.progress - old.progress)
 
-    def watch(loop: Loop) -> tuple[Frames, Float[Array, "4"], ByType, Array]:
-        state, (_, leads) = loop
-        box, seen = state.ego.box, with_leads(world, state, leads)
-        watched = ByType.of(rule.watch(world, seen, rules) for rule in RULES if rule.watch)
-        return lax.stop_gradient(frame_of(state)), jnp.stack([box.x, box.y, box.cos, box.sin]), watched, leads
+    def watch(state: State) -> tuple[Frames, Float[Array, "4"], ByType]:
+        box = state.ego.box
+        watched = ByType.of(rule.watch(world, state, rules) for rule in RULES if rule.watch)
+        return frame_of(state), jnp.stack([box.x, box.y, box.cos, box.sin]), watched
 
-    loop = Loop(loop.state, (loop.memory, jnp.zeros(world.capacity("sections"))))
-    loop, (frames, body, watched, leads), (moved, gained) = to_the_end(tick, watch, world, loop)
+    loop, (frames, body, watched), (moved, gained) = to_the_end(tick, watch, world, loop)
     trace = lax.stop_gradient(trace_of(loop.state, frames))
     exact = score(world, trace, lax.stop_gradient(rules))
     x, y, cos, sin = body.T
     path = DrivenPath(x, y, cos, sin, jnp.cumsum(moved) - moved, trace.steps)
-    drive = SmoothDrive(trace, exact, path, moved, gained, leads, watched, temperature)
+    drive = SmoothDrive(trace, exact, path, moved, gained, watched, temperature)
 
     found = {name: getattr(exact, name) for name in FACTORS}
     for rule in RULES:

@@ -19,7 +19,7 @@ from odyssey_jax.loops import for_range
 from odyssey_jax.traffic.reactive.fleet import Fleet, Path, Slots
 from odyssey_jax.traffic.reactive.slots import Packed, expand, fold, pack, pick
 from odyssey_jax.world.fleet_tables import Baselines
-from odyssey_jax.xla import decided, stored
+from odyssey_jax.xla import stored
 
 CHORDS = 12  # of a corridor. A straight lane takes one, and a turn at a junction about six
 PIECES = 4  # of a footprint's swept path
@@ -126,24 +126,11 @@ def chains_touch(a: Packed, b: Packed) -> Bool[Array, "..."]:
 
 def chain_distance(a: Packed, b: Packed) -> Float[Array, "..."]:
     """The distance between two chains [m]; zero if they touch."""
-    square = fold(lax.min, _squares(a, b), 2)
-    return stored(jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0))
-
-
-def nearest_pair_distance(a: Packed, chains: Packed, column: Int[Array, " slots"]) -> Slots:
-    """`chain_distance` to one of `chains` for each slot. Its gradient visits only the two nearest boxes."""
-    squares = stored(_squares(*lax.stop_gradient((a, stored(chains[..., column])))))
-    own, other = decided(jnp.divmod(jnp.argmin(squares.reshape(-1, len(column)), axis=0), chains.shape[1]))
-    box = jnp.sum(jnp.where(jnp.arange(a.shape[1])[None, :, None] == own[None, None], a, 0), axis=1)
-    return chain_distance(*stored((box[:, None], chains[:, other, column][:, None])))
-
-
-def _squares(a: Packed, b: Packed) -> Float[Array, "..."]:
-    """The squared distance from each box of one chain to each of the other."""
     one, other = Boxes(*a[:, :, None]), Boxes(*b[:, None])
     square = jnp.minimum(_corner_square(one, other), _corner_square(other, one))
     square = jnp.where(separation(one, other) > 0, square, 0)
-    return jnp.where(jnp.minimum(one.width, other.width) < 0, FAR * FAR, square)
+    square = fold(lax.min, jnp.where(jnp.minimum(one.width, other.width) < 0, FAR * FAR, square), 2)
+    return stored(jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0))
 
 
 def _corner_square(box: Boxes, other: Boxes) -> Float[Array, "..."]:

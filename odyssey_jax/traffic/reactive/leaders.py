@@ -15,17 +15,12 @@ from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.loops import for_each, for_range, only_if
 from odyssey_jax.scene.types import Light
-from odyssey_jax.traffic.reactive.corridors import (
-    FarPaths,
-    chain_distance,
-    chains_touch,
-    nearest_pair_distance,
-)
+from odyssey_jax.traffic.reactive.corridors import FarPaths, chain_distance, chains_touch
 from odyssey_jax.traffic.reactive.fleet import Fleet, Slots
 from odyssey_jax.traffic.reactive.routes import Lights, light_of
 from odyssey_jax.traffic.reactive.slots import Packed, count_true, first_where
 from odyssey_jax.world.fleet_tables import REMEMBERED_LEGS, Baselines
-from odyssey_jax.xla import decided, first_true, for_cpu, last_true, one_by_one, rows_where, stored
+from odyssey_jax.xla import first_true, for_cpu, last_true, one_by_one, rows_where, stored
 
 NONE = -1
 _BLOCK = 16  # vehicles that search together
@@ -80,8 +75,8 @@ def find(
         leader, gap = _search_far_paths(far_paths, lax.stop_gradient(bodies), baselines, in_corridor, gap)
     else:
         given = lax.stop_gradient((corridor, far_paths, bodies, nearer_than))
-        in_corridor, leader, gap = decided(_search_part_by_part(*given, baselines))
-    again = nearest_pair_distance(bodies.shapes[..., 1 : 1 + len(gap)], bodies.shapes, leader)
+        in_corridor, leader, gap = _search_part_by_part(*given, baselines)
+    again = chain_distance(bodies.shapes[..., 1 : 1 + len(gap)], bodies.shapes[..., leader])
     return leader, jnp.where(leader == NONE, nearer_than, _with_slope_of(gap, again)), leader != in_corridor
 
 
