@@ -42,7 +42,7 @@ class LogInfraction(NamedTuple):
 
 def log_infractions(scene: Scene, rules: Rules) -> list[LogInfraction]:
     """The infractions of the recorded drive, in time order."""
-    corners = _corners(scene.ego.xy, scene.ego.heading, _EGO_SIZE[None])
+    corners = box_corners(scene.ego.xy, scene.ego.heading, _EGO_SIZE[None])
     surface = surface_of(scene.road.lanes, scene.road.areas, scene.route, rules.road)
     found = [
         *(_off_road(scene, corners, surface, rules) if scene.has_lane_map else ()),
@@ -101,7 +101,7 @@ def _collisions(scene: Scene, corners: np.ndarray, surface: Surface, rules: Rule
         near = (np.hypot(*(track.xy - ego.xy[track.rows]).T) <= reach_m) & (track.rows >= WARMUP_TICKS)
         if track.kind > ActorKind.BICYCLE or track.script or not near.any():
             continue
-        outlines = shapely.polygons(_corners(track.xy, track.heading, track.size[:, :2]))
+        outlines = shapely.polygons(box_corners(track.xy, track.heading, track.size[:, :2]))
         touches = near & is_level(scene, track) & shapely.intersects(outlines, bodies[track.rows])
         touches[-1] &= not ends_in_ghost(track)
         touches[_gated_from(scene, track, outlines, bodies, rules) :] = False
@@ -162,7 +162,7 @@ def _route(scene: Scene) -> Iterator[LogInfraction]:
         yield LogInfraction("route", "", failure.row, ego.xy[[failure.row]].tolist(), failure.cause)
 
 
-def _corners(xy: Points, heading: np.ndarray, size: np.ndarray) -> np.ndarray:
+def box_corners(xy: Points, heading: np.ndarray, size: np.ndarray) -> np.ndarray:
     """Of each box, counter-clockwise from the front left."""
     axes = np.stack([direction(heading) * size[:, :1], direction(heading + np.pi / 2) * size[:, 1:]], axis=1)
     return xy[:, None] + _CORNERS @ axes

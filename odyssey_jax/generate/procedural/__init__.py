@@ -27,7 +27,7 @@ def procedural_scene(seed: int, *, rows: int = 1000, live_actors: int = 80) -> S
     # The map ends with the road on which the route does.
     used = int(np.searchsorted(drive.entries, drive.arc[-1] + ROUTE_AHEAD_M))
     layout = Layout(layout.roads[: used + 1], layout.junctions[:used])
-    streets, ego = build_streets(layout), ego_log(drive)
+    streets, ego = build_streets(layout), ego_log(drive.path, drive.arc)
     return Scene(
         name=f"procedural-{seed:04d}",
         ego=ego,

@@ -95,7 +95,7 @@ class _Crowd:
         first = self.rng.integers(-100, len(self.rows))
         rows = self.rows[max(first, 0) : max(first + 250, 0)]
         rows = rows[(rows + shift >= 0) & (rows + shift < len(self.rows))]
-        return _Motion(ActorKind.VEHICLE, rows, *self.drive.pose(self.drive.arc[rows + shift]))
+        return _Motion(ActorKind.VEHICLE, rows, *self.drive.path.pose(self.drive.arc[rows + shift]))
 
     def car(self) -> _Motion:
         """Goes through one junction, and waits there if its light is not green."""

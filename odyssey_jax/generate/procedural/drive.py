@@ -7,7 +7,7 @@ from jaxtyping import Float, Integer
 from scipy.ndimage import gaussian_filter1d, minimum_filter1d, uniform_filter1d
 
 from odyssey_jax.generate.procedural.streets import TURN_LANES, Curve, Layout, connector
-from odyssey_jax.geometry.polyline import Points, arc_lengths, direction, point_at, without_repeats, wrap
+from odyssey_jax.geometry.polyline import arc_lengths, direction, point_at, without_repeats, wrap
 from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M
 from odyssey_jax.scene.types import EgoLog, Light
 
@@ -30,10 +30,6 @@ class Drive:
     arc: Float[np.ndarray, " rows"]
     entries: Float[np.ndarray, " junctions"]  # arc length of each stop line
     green_from_s: Float[np.ndarray, " junctions"]
-
-    def pose(self, arc: Float[np.ndarray, " points"]) -> tuple[Points, Float[np.ndarray, " points"]]:
-        """Position and unwrapped heading at these arc lengths."""
-        return point_at(self.path.xy, arc), np.interp(arc, arc_lengths(self.path.xy), self.path.heading)
 
     def phase_s(self, junction: int, across: int, time_s: np.ndarray | float) -> np.ndarray:
         """Time since the green of a junction's first or crossing phase last began."""
@@ -72,9 +68,9 @@ def random_drive(rng: np.random.Generator, layout: Layout, rows: int) -> Drive:
     return Drive(path=path, arc=np.maximum.accumulate(arc), entries=entries, green_from_s=green_from)
 
 
-def ego_log(drive: Drive) -> EgoLog:
-    """The box centre, which swings out ahead of the rear axle as a car's does."""
-    axle, heading = drive.pose(drive.arc)
+def ego_log(path: Curve, arc: Float[np.ndarray, " rows"]) -> EgoLog:
+    """The box centre, which swings out ahead of a rear axle at these arc lengths, as a car's does."""
+    axle, heading = path.pose(arc)
     xy = axle + REAR_AXLE_TO_CENTER_M * direction(heading)
     velocity = np.gradient(xy, DT, axis=0, edge_order=2 if len(xy) > 2 else 1)
     return EgoLog(xy=xy, heading=wrap(heading), velocity=velocity)

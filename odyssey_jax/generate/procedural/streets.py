@@ -6,7 +6,7 @@ import numpy as np
 import shapely
 from jaxtyping import Float
 
-from odyssey_jax.geometry.polyline import Points, direction, wrap
+from odyssey_jax.geometry.polyline import Points, arc_lengths, direction, point_at, wrap
 from odyssey_jax.scene.types import Area, AreaKind, Lane, RoadMap, SDEdge
 
 LANE_WIDTH_M = 3.7
@@ -40,6 +40,10 @@ class Curve:
     def reversed(self) -> "Curve":
         """The same curve, driven the other way."""
         return Curve(self.xy[::-1], self.heading[::-1] + np.pi)
+
+    def pose(self, arc: Float[np.ndarray, " points"]) -> tuple[Points, Float[np.ndarray, " points"]]:
+        """Position and unwrapped heading at these arc lengths."""
+        return point_at(self.xy, arc), np.interp(arc, arc_lengths(self.xy), self.heading)
 
     def band(self, width_m: float) -> shapely.Polygon:
         """The strip along the curve, with straight ends."""
