@@ -147,14 +147,15 @@ def gradient(react: str) -> Iterator[Program]:
     )
 
 
-def imitating(react: str) -> Iterator[Program]:
-    """A drive beside the expert, and a gradient step on its samples."""
-    planner, sides = Learned(), _floats(dagger.WIDTH)
-    given = planner, _batch(_world(react), dagger.WIDTH), Rules.official()
-    yield (begin := Program(functools.partial(dagger._begin, traffic=react), given))
-    yield (segment := Program(dagger._segment, (*given, _result(begin), sides, np.bool(True))))
+def imitating() -> Iterator[Program]:
+    """The planners' part of a tick beside the expert, and a gradient step on its samples."""
+    planner, view = Learned(), _shapes(Pool("nr", dagger.INPUTS)).rows.view
+    view = jax.eval_shape(lambda view: take(view, slice(dagger.WIDTH)), view)
+    flags, yes = np.ones(dagger.WIDTH, bool), np.bool(True)
+    given = dagger.Tick(flags, _floats(dagger.WIDTH), _floats(dagger.WIDTH, 2), yes, yes)
+    yield (act := Program(dagger.act, (planner, jax.eval_shape(dagger.first_memory), view, given)))
     samples = _batch(
-        jax.eval_shape(lambda found: take(found, (0, 0)), _result(segment)[1][0]), imitation.BATCH
+        jax.eval_shape(lambda found: take(found, 0).unpacked(), _result(act)[2]), imitation.BATCH
     )
     moments = jax.eval_shape(OPTIMISER.init, planner.weights)
     yield Program(
@@ -164,7 +165,7 @@ def imitating(react: str) -> Iterator[Program]:
 
 def fine_tuning(react: str) -> Iterator[Program]:
     """The gradient of one drive by the learned planner's weights."""
-    given = Learned(), _batch(_world(react), 1), Rules.official()
+    given = Learned(), _world(react), Rules.official()
     yield Program(functools.partial(tuning._gradient, traffic=react), given)
 
 
@@ -182,7 +183,7 @@ def _full(react: str) -> Pool:
 # The slowest come first, so that the processes end together.
 CASES: dict[str, Callable[[], Iterator[Program]]] = {
     **{f"gradient-{react}": functools.partial(gradient, react) for react in ("r", "nr")},
-    "imitation": functools.partial(imitating, "nr"),
+    "imitation": imitating,
     "fine-tuning": functools.partial(fine_tuning, "nr"),
     **{f"tick-full-{react}": functools.partial(tick, _full(react)) for react in ("r", "nr")},
     **{f"tick-{react}": functools.partial(tick, Pool(react)) for react in ("r", "nr")},

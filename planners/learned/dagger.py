@@ -10,9 +10,9 @@ samples of all rounds so far. Here beta_i is `expert_share`, and the driver is d
 `SEGMENT_TICKS` ticks.
 """
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,53 +20,81 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from odyssey_jax.episode.prepare import padded
-from odyssey_jax.episode.tick import reset, step
-from odyssey_jax.inputs.observation import Observation, observe
-from odyssey_jax.loops import take
+from odyssey_jax.engine.bank import SceneTables
+from odyssey_jax.engine.packing import Packed, pack
+from odyssey_jax.engine.simulator import Simulator
+from odyssey_jax.engine.view import View
+from odyssey_jax.episode.tick import as_traffic
+from odyssey_jax.errors import InputError
+from odyssey_jax.inputs.observation import Observation, check_inputs
+from odyssey_jax.loops import select
 from odyssey_jax.rules import WARMUP_TICKS, Rules
-from odyssey_jax.world.interfaces import Plan
-from odyssey_jax.world.overflow import without_overflow
-from odyssey_jax.world.state import End, State
-from odyssey_jax.world.tables import World
-from planners.expert import Expert
-from planners.expert.forecast import Tracks
+from odyssey_jax.world.overflow import TOO_LARGE, retry_overflows
+from odyssey_jax.world.sizes import SIZE_CLASSES
+from odyssey_jax.world.state import End
+from planners.expert import Expert, Style
 from planners.expert.planner import Memory
-from planners.expert.speeds import COMFORT_JERK_MPS3, HARD_JERK_MPS3
-from planners.learned.imitation import ExpertAction, Sample, sample_of
+from planners.learned.augmentation import displaced, mirrored, random_shifts
+from planners.learned.features import guide
+from planners.learned.imitation import Sample, sample_of
 from planners.learned.planner import Decision, Learned, decide, plan_of
-from planners.tracking import arc
 
-WIDTH = 4  # scenes that step together
+WIDTH = 8  # scenes that step together
+LEAST_SIZE = "standard"  # short scenes share its programs and its rows
 SEGMENT_TICKS = 32  # for this long, one of the two drives
 SAMPLE_TICKS = 4  # between samples: nearer ones are nearly the same
 FIRST_TICK = WARMUP_TICKS + 3  # until then, `tracking.arc` has another limit of jerk
 OVERTIME = 1.25  # times the log's length, after which a drive is given up
+LOST_TICKS = 48  # and so is one that has given no sample for this long
+TEACHER = Expert(style=Style(max_detour_m=0.95))  # the learner can move at most 1 m from a centreline
+INPUTS = check_inputs((*Learned.inputs, *Expert.inputs))
 
 
-class _Drive(NamedTuple):
-    state: State
-    learner: Tracks
-    expert: Memory
+class Tick(NamedTuple):
+    """What the host has decided for one tick of all rows."""
+
+    first: Bool[np.ndarray, " rows"]  # a drive begins in this row
+    side: Float[np.ndarray, " rows"]  # -1 in a mirror
+    shift: Float[np.ndarray, "rows 2"]  # of the route in the sample
+    expert_drives: np.bool
+    labels: np.bool
+
+
+@dataclass
+class _Drive:
+    job: int
+    last_tick: int
+    tick: int = 0
+    sampled: int = 0  # the tick of its last sample
+    samples: list[np.ndarray] = field(default_factory=list)  # each one's words
 
 
 def collect(
     planner: Learned,
-    tables: Sequence[World],
+    scenes: Sequence[SceneTables],
     rules: Rules,
     *,
-    size: str,
     traffic: str,
     expert_share: float,
     rng: np.random.Generator,
 ) -> Sample:
     """Drive each scene once, half of them in a mirror. The samples are stacked on the host, in float16."""
-    samples = []
-    for first in range(0, len(tables), WIDTH):
-        chosen = tables[first : first + WIDTH]
-        attempt = functools.partial(_drive, planner, chosen, rules, traffic, expert_share, rng)
-        samples += without_overflow(size, attempt, "a training drive")
-    return aggregated(samples)
+
+    def run(jobs: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, Sample | None]]:
+        for size in SIZE_CLASSES:
+            if waiting := {job: scenes[job] for job, its_size in jobs if its_size == size}:
+                simulator = Simulator(size, rules, as_traffic(traffic), WIDTH, inputs=INPUTS, scored=False)
+                for job, samples in _drives(planner, simulator, waiting, rules, expert_share, rng):
+                    yield job, size, samples
+
+    # The longest go first, so that the rows end together.
+    order = sorted(range(len(scenes)), key=lambda job: -scenes[job].load().log.rows)
+    jobs, stacks = [(job, max(scenes[job].size, LEAST_SIZE, key=SIZE_CLASSES.index)) for job in order], []
+    for _, samples in retry_overflows(jobs, run):
+        if samples is None:
+            raise InputError(f"a training drive cannot go on: {TOO_LARGE}")
+        stacks.append(samples)
+    return aggregated(stacks)
 
 
 def aggregated(samples: Sequence[Sample]) -> Sample:
@@ -74,108 +102,85 @@ def aggregated(samples: Sequence[Sample]) -> Sample:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *samples)
 
 
-def _drive(
+def _drives(
     planner: Learned,
-    tables: Sequence[World],
+    simulator: Simulator,
+    scenes: dict[int, SceneTables],
     rules: Rules,
-    traffic: str,
     expert_share: float,
     rng: np.random.Generator,
-    size: str,
-) -> list[Sample] | None:
-    """The samples of up to `WIDTH` drives. If one overflows, there are none, and `rng` is as it was."""
-    worlds = batch_of([tables[row % len(tables)] for row in range(WIDTH)], size, traffic)
-    before = rng.bit_generator.state
-    drives, sides = _begin(planner, worlds, rules, traffic), rng.choice(np.array([-1, 1], np.float32), WIDTH)
-    samples, running = [], np.arange(WIDTH) < len(tables)
-    for _ in range(int(OVERTIME * max(table.log.rows for table in tables)) // SEGMENT_TICKS + 1):
-        expert_drives = np.bool(rng.random() < expert_share)
-        drives, (segment, usable) = _segment(planner, worlds, rules, drives, sides, expert_drives)
-        if np.any(running & (np.asarray(drives.state.end) == End.OVERFLOW)):
-            rng.bit_generator.state = before
-            return None
-        samples.append(take(jax.device_get(segment), np.asarray(usable) & running[:, None]))
-        running &= ~np.asarray(drives.state.done) & np.any(usable, axis=1)
-        if not running.any():
-            break
-    return samples
+) -> Iterator[tuple[int, Sample | None]]:
+    """Each scene's samples, or None if its drive overflows. A row that is free takes the next scene."""
+    waiting, drives = list(scenes), dict[int, _Drive]()
+    memory, sides, clock = first_memory(), np.ones(WIDTH, np.float32), 0
+    while waiting or drives:
+        for row in [row for row in range(WIDTH) if row not in drives][: len(waiting)]:
+            scene = scenes[job := waiting.pop(0)]
+            drives[row], sides[row] = _Drive(job, int(OVERTIME * scene.load().log.rows)), rng.choice([-1, 1])
+            simulator.place(row, scene, rules)
+        if clock % SEGMENT_TICKS == 0:
+            expert_drives = np.bool(rng.random() < expert_share)
+        labels = np.bool(clock % SAMPLE_TICKS == 0)
+        tick = Tick(simulator.start(), sides.copy(), random_shifts(rng, WIDTH), expert_drives, labels)
+        memory, plans, samples, usable = act(planner, memory, simulator.view, tick)
+        words, usable = np.array(samples.words), np.asarray(usable)
+        simulator.step(plans, planner.plan_dt)
+        ends, clock = simulator.ends(), clock + 1
+
+        for row, drive in list(drives.items()):
+            if usable[row]:
+                drive.samples.append(words[row])
+                drive.sampled = drive.tick
+            drive.tick += 1
+            if ends[row] != End.RUNNING or drive.tick > min(drive.last_tick, drive.sampled + LOST_TICKS):
+                del drives[row]
+                stack = samples.replace(words=np.array(drive.samples, np.uint32).reshape(-1, words.shape[1]))
+                yield drive.job, None if ends[row] == End.OVERFLOW else _stored(stack)
 
 
-def batch_of(tables: Sequence[World], size: str, traffic: str) -> World:
-    """Unpadded Worlds as one batch on the device, without the tables that replayed traffic never reads."""
-    worlds = [padded(table.replace(reactive=None) if traffic == "nr" else table, size) for table in tables]
-    return jax.device_put(jax.tree.map(lambda *rows: np.stack(rows), *worlds))
+def _stored(samples: Packed[Sample]) -> Sample:
+    columns = samples.unpacked()
+    return jax.tree.map(lambda rows: rows.astype(np.float16) if rows.dtype == np.float32 else rows, columns)
 
 
-def mirrored(obs: Observation, side: Float[Array, ""]) -> Observation:
-    """With a `side` of -1, the same moment in a world whose left and right are swapped. With 1, `obs`."""
+@jax.jit
+def first_memory() -> Memory:
+    """Of all rows. The learner's own memory is the `tracks` in it."""
+    memory = jax.vmap(TEACHER.init)(jax.random.split(jax.random.key(0), WIDTH))
+    # A weak type would compile `act` a second time.
+    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), memory)
 
-    def flipped(rows: Any, *columns: int) -> Any:
-        if rows is None:
-            return None
-        signs = jnp.where(np.isin(np.arange(rows.shape[-1]), columns), side, 1.0)
-        return rows * jnp.broadcast_to(signs, rows.shape)
 
-    return obs.replace(
-        velocity=flipped(obs.velocity, 1),
-        acceleration=flipped(obs.acceleration, 1),
-        history=flipped(obs.history, 1, 2, 4, 6),
-        command=jnp.where(side < 0, obs.command[np.array([2, 1, 0, 3])], obs.command),
-        route=flipped(obs.route, 1, 3, 4),
-        actors=flipped(obs.actors, 1, 2, 4),
-        lanes=flipped(obs.lanes, 1, 2),
-        signals=flipped(obs.signals, 1, 2, 4, 5),
-        route_lanes=flipped(obs.route_lanes, 1, 2),
+@jax.jit
+def act(
+    planner: Learned, memory: Memory, view: Packed[View], tick: Tick
+) -> tuple[Memory, Float[Array, "rows 8 3"], Packed[Sample], Bool[Array, " rows"]]:
+    """One tick of all rows: their next memory, their plans, their samples, and which of those are usable."""
+    memory = jax.vmap(select)(tick.first, first_memory(), memory)
+    obs = jax.vmap(mirrored)(view.unpacked().obs, tick.side)
+    decision = jax.vmap(decide, (None, 0, 0))(planner, memory.tracks, obs)
+
+    # The expert takes most of a tick's time, so it is asked only if it drives or labels.
+    query = planner, memory, obs, decision, tick.shift
+    blank = jax.tree.map(jnp.zeros_like, _query_expert.eval_shape(*query)[1:])
+    memory, plans, samples, usable = lax.cond(
+        tick.expert_drives | tick.labels, lambda: _query_expert(*query), lambda: (memory, *blank)
     )
-
-
-@functools.partial(jax.jit, static_argnames="traffic")
-def _begin(planner: Learned, worlds: World, rules: Rules, traffic: str) -> _Drive:
-    def one(world: World) -> _Drive:
-        state = reset(world, rules, traffic=traffic, inputs=(*planner.inputs, *Expert.inputs))
-        return _Drive(state, planner.init(jax.random.key(0)), Expert().init(jax.random.key(0)))
-
-    # A weak type would compile `_segment` a second time.
-    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, leaf.dtype), jax.vmap(one)(worlds))
+    plans = jnp.where(tick.expert_drives, plans, jax.vmap(plan_of)(decision, obs))
+    plans *= jnp.stack([jnp.ones(WIDTH), tick.side, tick.side], axis=1)[:, None]
+    usable &= tick.labels & (obs.tick >= FIRST_TICK)
+    return memory._replace(tracks=decision.tracks), plans, samples, usable
 
 
 @jax.jit
-def _segment(
-    planner: Learned,
-    worlds: World,
-    rules: Rules,
-    drives: _Drive,
-    sides: Float[Array, " width"],
-    expert_drives: Bool[Array, ""],
-) -> tuple[_Drive, tuple[Sample, Bool[Array, "width samples"]]]:
-    def one(world: World, drive: _Drive, side: Array) -> tuple[_Drive, tuple[Sample, Array]]:
-        def tick(drive: _Drive, labels: Array) -> tuple[_Drive, tuple[Sample, Array]]:
-            obs = mirrored(observe(world, drive.state, rules), side)
-            decision = decide(planner, drive.learner, obs)
-            # The expert takes most of a tick's time, so it is asked only if it drives or labels.
-            query = obs, decision, drive.expert._replace(tracks=drive.learner)
-            blank = jax.tree.map(jnp.zeros_like, _query_expert.eval_shape(*query)[1:])
-            expert, plan, sample, usable = lax.cond(
-                expert_drives | labels, lambda: _query_expert(*query), lambda: (drive.expert, *blank)
-            )
-            plan = jnp.where(expert_drives, plan, plan_of(decision, obs)) * jnp.array([[1, side, side]])
-            after = _Drive(step(world, drive.state, plan, rules), decision.tracks, expert)
-            return after, (sample, usable & (obs.tick >= FIRST_TICK) & ~drive.state.done)
+def _query_expert(
+    planner: Learned, memory: Memory, obs: Observation, decision: Decision, shift: Float[Array, "rows 2"]
+) -> tuple[Memory, Array, Packed[Sample], Array]:
+    def one(memory: Memory, obs: Observation, decision: Decision, shift: Array) -> tuple:
+        answer = TEACHER._choose(memory, obs)
+        guidance = guide(displaced(obs, shift), decision.candidates, planner.guidance)
+        seen = decision._replace(choice=decision.choice._replace(guidance=guidance))
+        sample, usable = sample_of(obs, seen, answer)
+        return answer.memory, answer.plan, pack(sample), usable
 
-        drive, labelled = lax.scan(tick, drive, jnp.arange(SEGMENT_TICKS) % SAMPLE_TICKS == 0)
-        return drive, jax.tree.map(_stored, labelled)
-
-    return jax.vmap(one)(worlds, drives, sides)
-
-
-@jax.jit
-def _query_expert(obs: Observation, decision: Decision, memory: Memory) -> tuple[Memory, Plan, Sample, Array]:
-    after, plan, poses, reasons = Expert()._choose(memory, obs)
-    jerk = jnp.where(memory.braked_hard & after.braked_hard, HARD_JERK_MPS3, COMFORT_JERK_MPS3)
-    wanted = arc(obs, reasons.accel_mps2, jnp.zeros(()), max_jerk=jerk, min_speed=-jnp.inf)
-    action = ExpertAction(memory, after, wanted, poses)
-    return after, plan, *sample_of(obs, decision, action)
-
-
-def _stored(column: Array) -> Array:
-    return column[::SAMPLE_TICKS].astype(jnp.float16 if column.dtype == jnp.float32 else column.dtype)
+    return jax.vmap(one)(memory, obs, decision, shift)

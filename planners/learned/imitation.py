@@ -2,10 +2,10 @@
 
 With p as the network's softmax over the candidates, the loss of one sample is
 
-    -log(sum of p over the acceptable candidates) + w * huber(error of acceleration) + huber(error of offset)
+    -log(sum of p over the acceptable candidates) + w * huber(acceleration error) + v * huber(offset error)
 
 The acceleration [m/s^2] has a range as its label, and w is larger where the network brakes too little. The
-offset is to the left of the centreline [m].
+offset is to the left of the centreline [m], and v is larger where the expert moves aside.
 """
 
 import functools
@@ -22,37 +22,26 @@ from odyssey_jax.geometry.frames import Values, norm
 from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.inputs.route import ROUTE_POINTS
 from odyssey_jax.loops import take
-from odyssey_jax.rules import DT
-from odyssey_jax.world.interfaces import Plan
 from planners.expert.paths import LANES
-from planners.expert.planner import Memory
-from planners.expert.speeds import CREEPING, SpeedPolicy
-from planners.learned.candidates import POINTS, Candidate, steering_into
+from planners.expert.planner import Choice
+from planners.expert.speeds import CREEPING
+from planners.learned.candidates import POINTS, Candidate
 from planners.learned.features import ChoiceFeatures, ControlFeatures, control_features
 from planners.learned.network import Network, network_of
 from planners.learned.planner import Decision
-from planners.tracking import ACCEL_LAG_TICKS, PLAN_TIMES, SPEED_LEAD_S
 from planners.training.optimiser import stepped
 from planners.training.weights import Weights
 
 # By its mean distance from the expert's lane, a candidate is acceptable if within the first of the nearest.
 # A tick gives no sample if the nearest is beyond the second.
 SAME_LANE_M, NO_LANE_M = 0.1, 1.0
-SHOWS_ASIDE_M = 12.0  # a plan that is shorter says little about the place in the lane
+SHOWS_ASIDE_M = 4.0  # a plan that is shorter says little about the place in the lane
 UNBOUNDED_MPS2 = 100.0
 UNDERBRAKING_WEIGHT = 2.0  # to brake too little costs this many times as much as to brake too much
+NUDGE_WEIGHT = 2.0  # of the few samples in which the expert leaves the centreline
 LOSSES = ("way", "accel", "aside")  # as the columns of history.csv name them
 
 BATCH = 128
-
-
-class ExpertAction(NamedTuple):
-    """The expert's answer to one observation."""
-
-    before: Memory
-    after: Memory
-    plan: Plan
-    poses: Plan  # its best proposal
 
 
 class Sample(NamedTuple):
@@ -67,12 +56,12 @@ class Sample(NamedTuple):
     shows_aside: Bool[Array, ""]
 
 
-def sample_of(obs: Observation, decision: Decision, action: ExpertAction) -> tuple[Sample, Bool[Array, ""]]:
+def sample_of(obs: Observation, decision: Decision, answer: Choice) -> tuple[Sample, Bool[Array, ""]]:
     """The sample, and whether there is one: off the route's lanes, the expert has nothing to teach."""
     assert obs.route_lanes is not None and obs.route_lanes_mask is not None
     assert obs.route_lanes_reach is not None and obs.route_lanes_changes is not None
     aside = jnp.where(obs.route_lanes_mask[:LANES, 0], obs.route_lanes[:LANES, 0, 1], jnp.inf)
-    lane = jnp.argmin(jnp.abs(aside - action.after.lane_y))
+    lane = jnp.argmin(jnp.abs(aside - answer.memory.lane_y))
     apart, from_own = (_apart(decision.candidates, obs, row) for row in (lane, jnp.int32(0)))
     # The expert also changes lanes for turns that lie beyond the route observation.
     changes = obs.route_lanes_changes
@@ -81,29 +70,22 @@ def sample_of(obs: Observation, decision: Decision, action: ExpertAction) -> tup
     acceptable |= early & (from_own < jnp.min(from_own) + SAME_LANE_M)
 
     candidate = take(decision.candidates, jnp.argmin(apart))
-    end = candidate.path.locate(action.poses[-1:, 0], action.poses[-1:, 1])
-    centred = candidate.path.sample(steering_into(candidate, jnp.zeros(()), obs.speed)[0], end.arc)
     sample = Sample(
         choice=decision.choice,
         acceptable=acceptable,
         candidate=jnp.argmin(apart),
         control=control_features(obs, decision.tracks, candidate),
-        accel=wanted_accel(obs, action.plan, hard=action.before.braked_hard & action.after.braked_hard),
-        aside=jnp.clip(end.aside - centred, -1, 1)[0],
-        shows_aside=end.arc[0] > SHOWS_ASIDE_M,
+        accel=wanted_accel(obs.speed, answer.reasons.accel_mps2),
+        aside=answer.reasons.aside_m,
+        shows_aside=answer.poses[-1, 0] > SHOWS_ASIDE_M,
     )
     return sample, jnp.min(apart) < NO_LANE_M
 
 
-def wanted_accel(obs: Observation, plan: Plan, *, hard: Bool[Array, ""]) -> Float[Array, "2"]:
-    """Undo `tracking.arc`. Where the limit of jerk or a standstill hides the value, this is a bound on it."""
-    speed = plan[0, 0] / jnp.sinc(plan[0, 2] / jnp.pi) / PLAN_TIMES[0]
-    change = ((speed - obs.speed) / SPEED_LEAD_S - obs.acceleration[0]) / ACCEL_LAG_TICKS
-    accel, policy = obs.acceleration[0] + 2 * change, SpeedPolicy(jnp.ones(()), jnp.zeros(()), hard)
-    limit = 0.99 * policy.jerk * DT
-    at_least = change > limit
-    at_most = ~at_least & ((change < -limit) | (jnp.maximum(obs.speed, accel) < CREEPING))
-    return jnp.stack([jnp.where(at_most, -UNBOUNDED_MPS2, accel), jnp.where(at_least, UNBOUNDED_MPS2, accel)])
+def wanted_accel(speed: Values, accel: Values) -> Float[Array, "2"]:
+    """The range of accelerations that do as the expert's does. To halt, any that is low enough will do."""
+    halts = jnp.maximum(speed, accel) < CREEPING
+    return jnp.stack([jnp.where(halts, -UNBOUNDED_MPS2, accel), jnp.where(halts, 0.0, accel)])
 
 
 def losses(network: Network, sample: Sample) -> Float[Array, "3"]:
@@ -113,7 +95,8 @@ def losses(network: Network, sample: Sample) -> Float[Array, "3"]:
     accel, aside = network.drive(embeddings[sample.candidate], sample.control)
     excess = accel - jnp.clip(accel, *sample.accel)
     accel_loss = jnp.where(excess > 0, UNDERBRAKING_WEIGHT, 1.0) * _huber(excess)
-    return jnp.stack([choice_loss, accel_loss, sample.shows_aside * _huber(aside - sample.aside)])
+    aside_loss = jnp.where(sample.aside != 0, NUDGE_WEIGHT, 1.0) * _huber(aside - sample.aside)
+    return jnp.stack([choice_loss, accel_loss, sample.shows_aside * aside_loss])
 
 
 def _huber(error: Values) -> Values:

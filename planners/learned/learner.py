@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import optax
 
+from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Entry
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules
 from odyssey_jax.world.sizes import SIZE_CLASSES
-from odyssey_jax.world.tables import World
 from planners.learned.dagger import aggregated, collect
 from planners.learned.features import ChoiceFeatures, ControlFeatures, Guidance
 from planners.learned.imitation import LOSSES, Sample, imitate
@@ -38,8 +38,8 @@ class DaggerLearner(Learner):
     def __init__(self, settings: Settings, scenes: Sequence[Entry], start: Learned | None) -> None:
         super().__init__(settings, scenes, start)
         self._type: type[Learned] = settings.planner_type
-        self._tables = self.tables()
-        self._size = max((table.size for table in self._tables), key=SIZE_CLASSES.index)
+        ready = scorable(scenes, Rules.official(), reactive="r" in settings.traffic)
+        self._tables = [tables for _, tables in ready]
         self._samples: Sample | None = None  # of all rounds so far
 
     def begin(self, folder: RunFolder | None) -> tuple[Weights, optax.OptState]:
@@ -65,9 +65,8 @@ class DaggerLearner(Learner):
             self._samples = aggregated([folder.samples(one, _LAYOUT) for one in range(index)])
         new = collect(
             planner,
-            self._in_turn(settings.drives, index),
+            self.in_turn(self._tables, settings.drives, index),
             Rules.official(),
-            size=self._size,
             traffic=settings.traffic_of(index),
             expert_share=EXPERT_SHARES[min(index, len(EXPERT_SHARES) - 1) if self.start is None else -1],
             rng=rng,
@@ -88,20 +87,11 @@ class DaggerLearner(Learner):
     def _fine_tune(self, index: int, planner: Learned, moments: optax.OptState) -> Round:
         if index == self.settings.rounds:  # the moments of another loss would mislead
             moments = OPTIMISER.init(planner.weights)
-        chosen, traffic = (
-            self._in_turn(min(self.settings.drives, DRIVES), index),
-            self.settings.traffic_of(index),
-        )
+        count = min(self.settings.drives, DRIVES)
+        chosen = [tables.load() for tables in self.in_turn(self._tables, count, index)]
+        size = max((tables.size for tables in self._tables), key=SIZE_CLASSES.index)
         weights, moments, surrogate = tune(
-            planner, moments, chosen, Rules.official(), size=self._size, traffic=traffic
+            planner, moments, chosen, Rules.official(), size=size, traffic=self.settings.traffic_of(index)
         )
         history = np.append(np.full(len(self.columns) - 1, np.nan), surrogate)[None]
         return Round(weights, moments, history, f"surrogate {surrogate:.1f}")
-
-    def _in_turn(self, count: int, turn: int) -> list[World]:
-        """The next `count` of a sequence that goes through all the scenes again and again, in new orders."""
-        tables, seed = self._tables, self.settings.seed
-        count = min(count, len(tables))
-        lap, first = divmod(turn * count, len(tables))
-        orders = [np.random.default_rng([seed, one, 1]).permutation(len(tables)) for one in (lap, lap + 1)]
-        return [tables[index] for index in np.concatenate(orders)[first : first + count]]

@@ -10,13 +10,12 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.analysis.smooth import smooth_drive
+from odyssey_jax.episode.prepare import padded
 from odyssey_jax.episode.rollout import begin
-from odyssey_jax.loops import take
 from odyssey_jax.rules import Rules
 from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
-from planners.learned.dagger import batch_of
 from planners.learned.planner import Learned
 from planners.training.optimiser import stepped
 from planners.training.weights import Weights
@@ -38,7 +37,7 @@ def tune(
     """One step on a drive of each scene. Gives the weights, the optimiser's state and the mean surrogate."""
 
     def attempt(table: World, size: str) -> tuple[Weights, Array] | None:
-        gradient, surrogate, overflows = _gradient(planner, batch_of([table], size, traffic), rules, traffic)
+        gradient, surrogate, overflows = _gradient(planner, _world(table, size, traffic), rules, traffic)
         return None if overflows else (gradient, surrogate)
 
     gradients, surrogates = zip(
@@ -51,9 +50,14 @@ def tune(
     return weights, moments, float(pd.Series(np.array(surrogates)).mean())  # of those that have a score
 
 
+def _world(table: World, size: str, traffic: str) -> World:
+    """On the device, without the tables that replayed traffic never reads."""
+    return jax.device_put(padded(table.replace(reactive=None) if traffic == "nr" else table, size))
+
+
 @functools.partial(jax.jit, static_argnames="traffic")
 def _gradient(
-    planner: Learned, worlds: World, rules: Rules, traffic: str
+    planner: Learned, world: World, rules: Rules, traffic: str
 ) -> tuple[Weights, Float[Array, ""], Bool[Array, ""]]:
     """Each drive's gradient is clipped, so that one graze cannot outweigh all the others.
 
@@ -61,7 +65,6 @@ def _gradient(
     """
 
     def loss(planner: Learned) -> tuple[Array, tuple[Array, Array]]:
-        world = take(worlds, 0)
         loop = begin(planner, world, rules, traffic, jax.random.key(0))
         found, trace = smooth_drive(planner, world, rules, loop, 1.0, TRUNCATION_TICKS)
         return -found.log_surrogate, (found.surrogate, trace.end == End.OVERFLOW)

@@ -10,6 +10,7 @@ from odyssey_jax.errors import InputError
 from planners.training.settings import METHODS, Settings
 
 SCENE_SEED = 101  # of generated training scenes. Test on another
+MAX_IRREGULAR = 10_000
 
 
 def run(
@@ -27,6 +28,7 @@ def run(
     ] = "learned",
     dataset: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = (),
     generate: int | None = None,
+    irregular: int = 0,
     rounds: int = Settings.rounds,
     drives: int = Settings.drives,
     steps: int = Settings.steps,
@@ -44,6 +46,7 @@ def run(
             ppo learns from rewards, and the others imitate the expert.
         dataset: A folder of `odyssey dataset` for a camera planner, in the place of scenes. Repeat for more.
         generate: Train on this many scenes of `odyssey generate --seed 101`, which are made in OUT/scenes.
+        irregular: Also train on this many short scenes with irregular maps, which are made there too.
         rounds: Each ends in a checkpoint. In imitation, the expert drives in the first.
         drives: The most scenes that a round drives.
         steps: Gradient steps in each round.
@@ -64,13 +67,20 @@ def run(
     )
     if generate is not None and (scenes or dataset or generate < 1):
         raise InputError("--generate takes a count of at least 1, and stands in the place of scene files")
+    if not 0 <= irregular <= MAX_IRREGULAR:
+        raise InputError(f"--irregular takes a count from 0 to {MAX_IRREGULAR}, not {irregular}")
+    if irregular and dataset:
+        raise InputError("--dataset stands in the place of scenes, so it cannot go with --irregular")
 
+    from odyssey_jax.api import BUNDLED
     from planners.training.checkpoints import PLANNER
     from planners.training.loop import check_start, train
 
     first = None if start is None else _trained(start)
     check_start(settings, first)
     sources = _generated(out, generate) if generate else scenes or None
+    if irregular:
+        sources = [*(sources or [BUNDLED]), *_irregular(out, irregular)]
     train(sources, **dataclasses.asdict(settings), start=first, out=out, progress=True)
     print(f"Evaluate it with: odyssey eval --planner {out / PLANNER}")
     return 0
@@ -88,13 +98,32 @@ def _generated(out: Path, count: int) -> list[Path]:
     """The files of the first `count` scenes. A run that has begun to train keeps the ones it has."""
     from odyssey_jax.generate.scenes import write_scenes
     from odyssey_jax.generate.towns import Towns
-    from planners.training.checkpoints import MANIFEST
 
     def files() -> list[Path]:
         return sorted((out / "scenes").glob(f"town-{SCENE_SEED}-*"))[:count]
 
     if len(files()) < count:
-        if (out / MANIFEST).exists():
-            raise InputError(f"{out} holds another run, with other scenes, so choose another folder")
+        _check_not_begun(out)
         write_scenes(Towns(), out / "scenes", count=count, seed=SCENE_SEED)
     return files()
+
+
+def _irregular(out: Path, count: int) -> list[Path]:
+    """The files of the first `count` irregular scenes."""
+    from odyssey_jax.generate.irregular import irregular_scene
+    from odyssey_jax.scene.file import add_scene
+
+    files = [out / "scenes" / f"irregular-{seed:04d}.scene.npz" for seed in range(count)]
+    if missing := [seed for seed, file in enumerate(files) if not file.exists()]:
+        _check_not_begun(out)
+        print(f"Making {len(missing)} irregular scenes in {out / 'scenes'}", flush=True)
+        for seed in missing:
+            add_scene(irregular_scene(seed), out / "scenes")
+    return files
+
+
+def _check_not_begun(out: Path) -> None:
+    from planners.training.checkpoints import MANIFEST
+
+    if (out / MANIFEST).exists():
+        raise InputError(f"{out} holds another run, with other scenes, so choose another folder")

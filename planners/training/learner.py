@@ -8,11 +8,8 @@ import numpy as np
 import optax
 from jaxtyping import Float
 
-from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Entry
 from odyssey_jax.episode.planner import Planner
-from odyssey_jax.rules import Rules
-from odyssey_jax.world.tables import World
 from planners.training.settings import Settings
 from planners.training.weights import Weights
 
@@ -47,10 +44,6 @@ class Learner(abc.ABC):
     def description(self) -> dict[str, Any]:
         """What else decides the weights, as JSON, besides the constructor's arguments."""
         return {}
-
-    def tables(self) -> list[World]:
-        """The unpadded World of each scene that a planner can score."""
-        return [ready.load() for _, ready in scorable(self.scenes, Rules.official())]
 
     def in_turn(self, scenes: Sequence[T], count: int, turn: int) -> list[T]:
         """The next `count` of a sequence that goes through all the scenes again and again, in new orders."""

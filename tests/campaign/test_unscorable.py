@@ -119,7 +119,7 @@ def test_a_search_leaves_it_out(mixed, monkeypatch, caplog):
 
 def test_training_leaves_it_out(monkeypatch, caplog):
     def collect(_, tables, *arguments, **options):
-        raise InterruptedError([round(float(np.ptp(table.route.span))) for table in tables])
+        raise InterruptedError([round(float(np.ptp(table.load().route.span))) for table in tables])
 
     monkeypatch.setattr(learner, "collect", collect)
     with pytest.raises(InterruptedError, match=r"^\[30\]$"):  # 5 s at 6 m/s

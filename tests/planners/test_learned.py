@@ -11,13 +11,13 @@ import pytest
 
 import odyssey_jax as oj
 from odyssey_jax.campaign.planner_lookup import resolve_planner
+from odyssey_jax.cli.main import main
 from odyssey_jax.scene.types import Command
 from planners.learned import Learned, LearnedCommand, load
+from planners.learned.augmentation import displaced, mirrored
 from planners.learned.candidates import ARC, find_candidates
-from planners.learned.dagger import mirrored
 from planners.learned.imitation import UNBOUNDED_MPS2, wanted_accel
 from planners.learned.planner import SHIPPED, decide, plan_of
-from planners.tracking import arc
 
 WIDTH, RADIUS = 3.7, 12.0
 
@@ -101,20 +101,24 @@ def test_a_mirror_swaps_left_and_right():
     jax.tree.map(np.testing.assert_array_equal, mirrored(obs, jnp.float32(1)), obs)
 
 
-@pytest.mark.parametrize(
-    ("speed", "accel", "hard", "bounds"),
-    [
-        (6.0, 0.3, False, (0.3, 0.3)),
-        (6.0, 1.5, False, (0.6, UNBOUNDED_MPS2)),
-        (6.0, -2.0, False, (-UNBOUNDED_MPS2, -0.6)),
-        (6.0, -2.0, True, (-2.0, -2.0)),
-        (0.0, 0.0, False, (-UNBOUNDED_MPS2, 0.0)),
-    ],
-)
-def test_a_plan_bounds_the_acceleration_that_it_was_made_for(speed, accel, hard, bounds):
-    obs = junction(speed=speed)
-    plan = arc(obs, accel, 0.1, max_jerk=15.0 if hard else 3.0, min_speed=-np.inf)
-    np.testing.assert_allclose(wanted_accel(obs, plan, hard=hard), bounds, atol=1e-4)
+@pytest.mark.parametrize("shift", [(0, 0), (0, -7), (4, 3), (-4, 3)])
+def test_a_displaced_route_keeps_its_shape_and_begins_beside_the_ego(shift):
+    obs = stored_moment()  # its route runs straight ahead for 6 m, and then turns left
+    moved = displaced(obs, jnp.array(shift, jnp.float32))
+    before, after = obs.route[obs.route_mask], moved.route[moved.route_mask]
+    np.testing.assert_allclose(after[0, :2], before[0, :2] + np.array([0, shift[1]]), atol=1e-5)
+    np.testing.assert_allclose(np.hypot(*np.diff(after[:, :2], axis=0).T), 1, atol=1e-4)
+    np.testing.assert_allclose(after[50 + shift[0]], before[50] + np.array([*shift, 0, 0, 0]), atol=1e-5)
+    assert len(after) == 119 + min(shift[0], 0) and not moved.route[len(after) :].any()
+
+
+@pytest.mark.parametrize(("speed", "accel"), [(6.0, 0.3), (6.0, -2.0), (0.0, 1.5)])
+def test_the_label_is_the_experts_acceleration(speed, accel):
+    np.testing.assert_allclose(wanted_accel(speed, accel), [accel, accel])
+
+
+def test_any_braking_will_do_for_a_halt():
+    np.testing.assert_array_equal(wanted_accel(0.2, -0.5), [-UNBOUNDED_MPS2, 0])
 
 
 def test_the_shipped_planners_are_small_and_do_not_see_the_routes_lanes():
@@ -128,6 +132,14 @@ def test_the_shipped_planners_are_small_and_do_not_see_the_routes_lanes():
 def test_learned_drives_the_bundled_scenes():
     sheet = oj.evaluate("learned", oj.load_scenes()[::2], traffic="nr", width=1).summary.iloc[0]
     assert sheet["final"] and sheet["RouteDS"] > 70 and sheet["SDC"] > 80
+
+
+@pytest.mark.slow
+def test_learned_drives_the_real_logs(data_dir, tmp_path):
+    for format_ in ("scenarionet", "av2"):
+        assert main(["import", format_, str(data_dir / format_), "--out", str(tmp_path)]) == 0
+    sheet = oj.evaluate("learned", tmp_path, traffic="nr", width=1).summary.iloc[0]
+    assert sheet["RouteDS"] >= 95 and sheet["SDC"] == 100
 
 
 @pytest.mark.slow

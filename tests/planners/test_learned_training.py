@@ -15,6 +15,8 @@ import pandas as pd
 import pytest
 
 import odyssey_jax as oj
+from odyssey_jax.campaign.loading import scorable
+from odyssey_jax.campaign.scene_list import list_scenes
 from odyssey_jax.cli.main import main
 from odyssey_jax.scene.types import Light
 from odyssey_jax.world.state import End
@@ -94,24 +96,52 @@ def test_a_killed_run_resumes_to_the_same_weights(scenes, unbroken, out, capsys)
         assert not (out / "lessons").exists()
 
 
-def test_a_drive_that_overflows_is_driven_again_in_the_next_class(scenes, unbroken, monkeypatch):
+def test_a_drive_that_overflows_is_driven_again_in_the_next_class(scenes, monkeypatch):
     """Both classes are given the same shapes, and so one compiled program."""
-    sizes, batch_of, segment = [], dagger.batch_of, dagger._segment
+    rules = oj.Rules.official()
+    tables = [ready for _, ready in scorable(list_scenes(scenes), rules, reactive=False)]
 
-    def same_batch(tables, size, traffic):
-        sizes.append(size)
-        return batch_of(tables, sizes[0], traffic)
+    def speeds():
+        options = {"traffic": "nr", "expert_share": 1.0, "rng": np.random.default_rng(0)}
+        return np.sort(dagger.collect(Learned(), tables, rules, **options).control.road[:, 0])
 
-    def cramped_segment(*arguments):
-        drives, labelled = segment(*arguments)
-        if sizes[-1] == sizes[0] and drives.state.tick[1] > 40:
-            drives = drives._replace(state=drives.state.replace(end=drives.state.end.at[1].set(End.OVERFLOW)))
-        return drives, labelled
+    class Cramped(dagger.Simulator):
+        def __init__(self, size, *arguments, **options):
+            super().__init__(dagger.LEAST_SIZE, *arguments, **options)
+            sizes.append(size)
+            self.ticks = 0
 
-    monkeypatch.setattr(dagger, "batch_of", same_batch)
-    monkeypatch.setattr(dagger, "_segment", cramped_segment)
-    jax.tree.map(np.testing.assert_array_equal, train(scenes, **BUDGET)[0], unbroken[0])
-    assert sizes[0] != sizes[1] and sizes == sizes[:2] * 4
+        def ends(self):
+            ends, self.ticks = super().ends(), self.ticks + 1
+            ends[1] = End.OVERFLOW if len(sizes) == 1 and self.ticks == 40 else ends[1]
+            return ends
+
+    sizes, unhindered = [], speeds()
+    monkeypatch.setattr(dagger, "Simulator", Cramped)
+    np.testing.assert_allclose(speeds(), unhindered, atol=0.02)
+    assert sizes == ["standard", "large"]
+
+
+def test_a_row_that_is_free_takes_the_next_scene(scenes):
+    """The expert drives the same in a mirror, so each drive of one scene has the same speeds."""
+    rules = oj.Rules.official()
+    ((_, tables),) = scorable(list_scenes(scenes / "red.scene.npz"), rules, reactive=False)
+    options = {"traffic": "nr", "expert_share": 1.0, "rng": np.random.default_rng(0)}
+    samples = dagger.collect(Learned(), [tables] * (dagger.WIDTH + 1), rules, **options)
+    speeds = 5 * samples.control.road[:, 0].astype(float)
+    count = round(len(speeds) / (dagger.WIDTH + 1))
+    np.testing.assert_allclose(speeds[-count:][:20], speeds[:20], atol=1.0)  # its samples fall on other ticks
+    assert speeds[-count:].min() < 0.5 < 8 < speeds[-count:].max()
+
+
+def test_irregular_scenes_join_the_others(scenes, tmp_path):
+    options = ["--out", str(tmp_path), "--rounds", "1", "--steps", "1", "--traffic", "nr"]
+    assert main(["train", str(scenes), "--irregular", "2", *options]) == 0
+    assert [scene.name for scene in oj.load_scenes(tmp_path / "scenes")] == [
+        "irregular-0000",
+        "irregular-0001",
+    ]
+    assert json.loads((tmp_path / "training.json").read_text())["scenes"].startswith("5 with")
 
 
 def test_a_result_that_the_user_has_changed_is_kept(scenes, out, capsys):
@@ -141,6 +171,7 @@ def test_the_folder_of_another_run_is_refused(scenes, out, capsys, options, mess
 def test_other_scenes_make_another_run(scenes, out, capsys):
     assert "scenes 3 with the hash" in refusal(capsys, scenes / "red.scene.npz", "--out", out, *OPTIONS)
     assert "other scenes" in refusal(capsys, "--generate", 3, "--out", out, *OPTIONS)
+    assert "other scenes" in refusal(capsys, scenes, "--irregular", 3, "--out", out, *OPTIONS)
 
 
 def test_an_unusable_folder_is_refused(scenes, out, capsys):
@@ -174,6 +205,8 @@ def test_an_unusable_folder_is_refused(scenes, out, capsys):
         (["--rounds", "0"], "nothing to train"),
         (["--rounds", "0", "--fine-tune", "1"], "a trained planner to start from"),
         (["--generate", "0"], "at least 1"),
+        (["--irregular", "-1"], "a count from 0"),
+        (["--irregular", "2", "--planner", "ltf", "--dataset", "data"], "cannot go with"),
         (["scenes", "--generate", "4"], "in the place of scene files"),
         (["--start", "learned-command"], "starts from a Learned, not a LearnedCommand"),
         (["--start", "expert"], "cannot read the planner expert"),
