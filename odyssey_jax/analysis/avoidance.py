@@ -135,7 +135,7 @@ def _actor(scripts: Scripts, slot: int, given: Parameters, time_s: Any, ego_spee
 def _is_hidden(scripts: Scripts, slot: int, eye: Any, target: Any) -> Bool[np.ndarray, "variants ticks"]:
     """Whether the line of sight crosses another scripted actor that stands there throughout."""
     own, hidden = Parameters(*scripts.parameters), np.zeros(target.shape, bool)
-    for other in np.flatnonzero(scripts.waits & (own.speed_mps == 0) & (own.speed_share == 0)):
+    for other in np.flatnonzero(scripts.waits & (own.speed_mps == 0) & (own.speed_share == 0)).tolist():
         if other != slot:
             parked = _actor(
                 scripts,

@@ -104,7 +104,8 @@ class Forks:
 
     def _approach(self, cases: Sequence[Case]) -> list[tuple[Case, Approach]]:
         episodes = [case.varied(case.variants(_OUT_OF_REACH)[0]) for case in cases]
-        slots, first = np.resize([case.slot for case in cases], self._world.width), self._start(episodes)
+        slots = np.resize([case.slot for case in cases], self._world.width)
+        first: np.ndarray | None = self._start(episodes)
         meet_m, rows = np.array([case.scripts.meet_m[case.slot] for case in cases]), np.arange(len(cases))
         seen, last = [_seen(self._world.rows.carried, slots)], np.full(len(cases), np.inf)
         while (running := last >= len(seen)).any():
@@ -179,7 +180,8 @@ class Forks:
             met = take(met, slice(len(episodes)))._replace(end=end)
             begun = np.where(met.started_s < NEVER_S, np.ceil(met.started_s / DT - 1e-3).astype(int), tick)
             left = (begun + ticks - tick) * (end == End.RUNNING)
-            found |= {row: Met(*(part[row] for part in met)) for row in np.flatnonzero(running & (left <= 0))}
+            ended = np.flatnonzero(running & (left <= 0)).tolist()
+            found |= {row: Met(*(part[row] for part in met)) for row in ended}
             if not (running := running & (left > 0)).any():
                 return [found[row] for row in range(len(episodes))]
             self._world.stop(np.setdiff1d(np.arange(self._world.width), np.flatnonzero(running)))

@@ -67,8 +67,8 @@ class Manifest:
         try:
             data = json.loads(path.read_bytes())
             check_version(path, data["format_version"])
-            parts = (dict(data[key]) for key in ("configuration", "scenes", "sensor_files"))
-            return cls(*parts, dependencies=Dependencies.read(data["dependencies"]))  # type: ignore[misc]
+            parts = {key: dict(data[key]) for key in ("configuration", "scenes", "sensor_files")}
+            return cls(**parts, dependencies=Dependencies.read(data["dependencies"]))
         except InputError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -118,7 +118,7 @@ class Burst:
             ego.speed - SPEED_LEAD_S * MOST_BRAKING_MPS2, speed_of(self._plan, self._plan_dt, lead_s)
         )
         safe = max(factor, 1) * speed_of(latest, self._plan_dt, SPEED_LEAD_S)
-        speed = min(max(self._speed_at(lead_s), gentle), safe)
+        speed = np.minimum(np.maximum(self._speed_at(lead_s), gentle), safe)
 
         x, y = self._seen(self._point_at(self._driven_m + max(LOOK_AHEAD_M, LOOK_AHEAD_S * ego.speed)), ego)
         pursuit = 2 * y / max(x * x + y * y, 1.0)

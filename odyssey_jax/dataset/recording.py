@@ -201,7 +201,8 @@ def _written(
     if driven is None or (end == End.MODEL_FAIL and not driven.timed_out):
         absurd = Failure("model_fail", f"a plan at tick {steps} is not finite, or absurdly large")
         return spec.failure or absurd
-    if not (samples := worth_keeping(driven.samples, outcome.trace.clearance_m, run.sampling.thin_waits)):
+    clearance_m = np.asarray(outcome.trace.clearance_m)
+    if not (samples := worth_keeping(driven.samples, clearance_m, run.sampling.thin_waits)):
         return Failure(EMPTY, f"it ended at tick {steps}, with no sample to keep")
     about = {"format_version": FORMAT_VERSION, "end": "duration" if driven.timed_out else end.name.lower()}
     try:

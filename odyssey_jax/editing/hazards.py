@@ -5,7 +5,7 @@ stationary, frontal and side scenarios of NeuroNCAP (github.com/atonderski/neuro
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -141,7 +141,8 @@ def _crossing_vehicle(
         raise InputError(f"from {request.at_m:g} m on, the drive does not cross {way}{earlier}")
     path = places.through(crossing.lane, crossing.point, RUN_UP_M, 30 + PULL_OVER_M[-1])
     path, meet_m = places.parked(path, 30.0, CAR, places.kerb), crossing.at_m - CAR[1] / 2
-    facts = {"waits": False, "hazard": request.hazard, "signal": crossing.signal, "line_m": crossing.line_m}
+    facts: dict[str, Any] = {"waits": False, "hazard": request.hazard}
+    facts |= {"signal": crossing.signal, "line_m": crossing.line_m}
     values = {"trigger_s": 4.0, "trigger_m": 12.0, "speed_mps": speed} | request.given
     script = scripted(request.id, ActorKind.VEHICLE, path, meet_m, values, **facts).script
     assert script is not None

@@ -134,7 +134,7 @@ class Simulator:
         if fresh.any():
             # A row that has never had an episode gets one that has ended, so that its view makes sense.
             scene = np.where(self._placed, self._scene, self._scene[fresh][0])
-            rules, starts, parameters = map(copy, (self._rules, self._starts, self._parameters))
+            rules, starts, parameters = copy(self._rules), copy(self._starts), copy(self._parameters)
             new = NewEpisodes(fresh | (self._rows is None), ~fresh, scene, rules, starts, parameters)
             rows = self._rows or self._blank(new)
             self._rows = self._call(

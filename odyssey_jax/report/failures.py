@@ -92,7 +92,7 @@ def _draw(axes: "Axes", rows: pd.DataFrame, x: str, y: str | None, scale: "Scala
     cells = rows.assign(kind=kind).groupby([rows[y] if y else np.zeros(len(rows)), rows[x]])
     clearance, worst = cells["clearance_m"].min().unstack(), cells["kind"].max().unstack()
     edges = _edges(worst.columns.to_numpy(float)), _edges(worst.index.to_numpy(float))
-    axes.pcolormesh(*edges, clearance.to_numpy(float), cmap=scale.cmap, norm=scale.norm)
+    axes.pcolormesh(*edges, clearance.to_numpy(float), cmap=scale.cmap, vmin=0, vmax=CLEAR_M)
     axes.pcolormesh(
         *edges, worst.mask(worst == 0.5), cmap=ListedColormap(list(_KINDS.values())), vmin=-0.5, vmax=3.5
     )

@@ -44,7 +44,7 @@ def _contradictions(tracks: Sequence[Track], lag: int, *, least: int) -> dict[st
     wrong = moving & (error > WRONG_MPS + WRONG_SHARE * speed)
     wrongs, windows = (np.bincount(owner[mask], minlength=len(tracks)) for mask in (wrong, moving))
     found = {}
-    for number in np.flatnonzero(wrongs >= np.maximum(least, windows / 2)):
+    for number in np.flatnonzero(wrongs >= np.maximum(least, windows / 2)).tolist():
         at = np.argmax(error * (wrong & (owner == number)))
         both = (f"({one.real:z.1f}, {one.imag:z.1f})" for one in (moved[at], stated[at]))
         found[tracks[number].id] = "from row {} its positions move at {} m/s, and its velocity is {}".format(

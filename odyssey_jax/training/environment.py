@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,8 @@ class Environment(struct.PyTreeNode):
         action = self._task.checked(jnp.asarray(action, jnp.float32))
         led_to = Transition.into(*self._task.step(world, state, action))
         led_to = led_to.replace(truncated=led_to.truncated | (state.steps >= self._most_steps))
-        return select(led_to.terminated | led_to.truncated, self.reset(state.key), led_to.state), led_to
+        after = cast(EnvironmentState, led_to.state)
+        return select(led_to.terminated | led_to.truncated, self.reset(state.key), after), led_to
 
 
 def environment(

@@ -103,7 +103,7 @@ def _blank(_: None, task: Task, scenes: Scenes, request: Request) -> Rows:
     def one(scene: Int[Array, ""]) -> Rows:
         return _row(task, scenes, scene, task.placed(scenes.world(scene), jnp.int32(0)), jnp.float32(0))
 
-    return xla.map_rows(one, request.scene, kernel=is_ours(task))
+    return xla.map_rows(one, jnp.asarray(request.scene), kernel=is_ours(task))
 
 
 def _step(_: None, task: Task, scenes: Scenes, rows: Rows, request: Request) -> Rows:

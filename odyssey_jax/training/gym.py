@@ -120,7 +120,7 @@ class OdysseyVectorEnv(vector.VectorEnv):
         if scene is not None and scene not in self._tables:
             raise InputError(f"this environment has no scene {scene!r}")
         if place is not None and not (
-            self._task.start == "random" and isinstance(place, Real) and 0 <= place <= 1
+            self._task.start == "random" and isinstance(place, Real) and 0 <= float(place) <= 1
         ):
             raise InputError(f'a place needs start="random", and is a number from 0 to 1, not {place!r}')
         seeds: Any = seed
@@ -134,7 +134,7 @@ class OdysseyVectorEnv(vector.VectorEnv):
             row: seeding.np_random(operator.index(seeds[row]))[0] for row in rows if seeds[row] is not None
         }
         for row in rows:
-            self._begin(row, scene, place)
+            self._begin(row, scene, None if place is None else float(place))
         self._ended, (_, end) = self._ended & ~chosen, self._outcome(None)
         return self._observe(), self._info(end, chosen)
 

@@ -138,7 +138,8 @@ class Collector:
 
     def _restart(self, rows: Bool[np.ndarray, " rows"]) -> None:
         for row in np.flatnonzero(rows).tolist():
-            self._episodes.place(row, self._scenes[self._rng.integers(len(self._scenes))], self._rng.random())
+            scene = self._scenes[int(self._rng.integers(len(self._scenes)))]
+            self._episodes.place(row, scene, self._rng.random())
 
 
 def minibatches(samples: Samples, rng: np.random.Generator) -> Iterator[Samples]:

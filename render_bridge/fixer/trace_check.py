@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from odyssey_jax.errors import InputError
-from render_bridge.fixer.network import Weights
+from render_bridge.fixer.network import Network, Weights
 from render_bridge.fixer.tokenizer import published_key
 
 PROBE_SIZE = (96, 128)
@@ -42,6 +42,7 @@ def check_against_trace(weights: Weights, traces: Mapping[str, Any]) -> dict[str
     """The error of each half, with the converted weights on both sides. Raises if one is too large."""
     device = "cuda" if torch.cuda.is_available() else "cpu"  # a trace may name the device that it was made on
     network = weights.network(torch.bfloat16)
+    assert isinstance(network, Network)
     encoder, decoder = network.encoder.float(), network.decoder.float()
     image = _probe()
     latent = encoder(image)
