@@ -39,9 +39,9 @@ def with_interval(values: pd.Series) -> str:
 def main(
     scenes: tyro.conf.Positional[Path], planners: tuple[str, ...] = PLANNERS, out: Path | None = None
 ) -> None:
-    """The first planner is the one with which the others are compared. With `out`, each run is kept there."""
+    """All are compared with the first planner, and the second also drives blind. `out` keeps the runs."""
     runs: dict[str, Any] = {name: (name, None) for name in planners}
-    runs |= {f"{name}, black images": (name, Black()) for name in planners[1:]}
+    runs |= {f"{name}, black images": (name, Black()) for name in planners[1:2]}
     rows, first = {}, None
     for label, (planner, sensor) in runs.items():
         results = oj.evaluate(planner, scenes, traffic="nr", sensor=sensor, out=out and out / label)
