@@ -114,9 +114,8 @@ class Burst:
     def next_plan(self, ego: Ego, latest: Poses) -> Poses:
         """The arc to drive on this tick. It brakes when the planner's `latest` plan does."""
         lead_s, factor = DT * self._ticks + SPEED_LEAD_S, self._disturbance.speed
-        gentle = min(
-            ego.speed - SPEED_LEAD_S * MOST_BRAKING_MPS2, speed_of(self._plan, self._plan_dt, lead_s)
-        )
+        planned = speed_of(self._plan, self._plan_dt, lead_s)
+        gentle = np.minimum(ego.speed - SPEED_LEAD_S * MOST_BRAKING_MPS2, planned)
         safe = max(factor, 1) * speed_of(latest, self._plan_dt, SPEED_LEAD_S)
         speed = np.minimum(np.maximum(self._speed_at(lead_s), gentle), safe)
 

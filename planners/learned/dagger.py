@@ -156,8 +156,8 @@ def act(
     planner: Learned, memory: Memory, view: Packed[View], tick: Tick
 ) -> tuple[Memory, Float[Array, "rows 8 3"], Packed[Sample], Bool[Array, " rows"]]:
     """One tick of all rows: their next memory, their plans, their samples, and which of those are usable."""
-    memory = jax.vmap(select)(tick.first, first_memory(), memory)
-    obs = jax.vmap(mirrored)(view.unpacked().obs, tick.side)
+    memory = jax.vmap(select)(jnp.asarray(tick.first), first_memory(), memory)
+    obs = jax.vmap(mirrored)(view.unpacked().obs, jnp.asarray(tick.side))
     decision = jax.vmap(decide, (None, 0, 0))(planner, memory.tracks, obs)
 
     # The expert takes most of a tick's time, so it is asked only if it drives or labels.

@@ -21,10 +21,8 @@ Refine = Callable[[torch.Tensor], torch.Tensor]  # as a Fixer is
 
 def scores(pairs: Sequence[Pair], refiners: Mapping[str, Refine], report: Report) -> pd.DataFrame:
     """A row for each log and refiner. `held_out` and `aside` count the images of the metrics that follow."""
-    rows, logs = (
-        [],
-        dict.fromkeys((pair.folder, pair.log) for pair in pairs if pair.kind in (HELD_OUT, ASIDE)),
-    )
+    logs = dict.fromkeys((pair.folder, pair.log) for pair in pairs if pair.kind in (HELD_OUT, ASIDE))
+    rows: list[dict] = []
     for folder, log in logs:
         own = [pair for pair in pairs if (pair.folder, pair.log) == (folder, log)]
         held_out, aside = (_spread(own, kind, MOST_IMAGES) for kind in (HELD_OUT, ASIDE))
