@@ -42,7 +42,7 @@ class DaggerLearner(Learner):
         self._tables = [tables for _, tables in ready]
         self._samples: Sample | None = None  # of all rounds so far
 
-    def begin(self, folder: RunFolder | None) -> tuple[Weights, optax.OptState]:
+    def begin(self) -> tuple[Weights, optax.OptState]:
         kind, start = self._type.guidance, self.start
         weights = initial_weights(kind, self.settings.seed) if start is None else start.weights
         return weights, OPTIMISER.init(weights)

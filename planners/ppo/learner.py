@@ -170,7 +170,7 @@ class PPOLearner(Learner):
         }
         self._tables = {traffic: list(task.tables(scenes).values()) for traffic, task in self._tasks.items()}
 
-    def begin(self, folder: RunFolder | None) -> tuple[Weights, optax.OptState]:
+    def begin(self) -> tuple[Weights, optax.OptState]:
         weights = initial_weights(self.settings.seed) if self.start is None else self.start.weights
         return weights, OPTIMISER.init(weights)
 

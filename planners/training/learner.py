@@ -53,7 +53,7 @@ class Learner(abc.ABC):
         return [scenes[index] for index in np.concatenate(orders)[first : first + count]]
 
     @abc.abstractmethod
-    def begin(self, folder: "RunFolder | None") -> tuple[Weights, optax.OptState]:
+    def begin(self) -> tuple[Weights, optax.OptState]:
         """The weights and the optimiser's state before the first round. Any pytrees of arrays will do."""
 
     @abc.abstractmethod

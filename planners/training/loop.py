@@ -108,7 +108,7 @@ def _run(learner: Learner, folder: RunFolder | None, progress: bool) -> Progress
     settings = learner.settings
     total = settings.rounds + settings.fine_tune
     history = np.full((settings.steps_of(total - 1).stop, len(learner.columns)), np.nan, np.float32)
-    state = Progress(*learner.begin(folder), history)
+    state = Progress(*learner.begin(), history)
     done, state = folder.restore(state) if folder else (0, state)
     if progress and done:
         print(f"Resuming after round {done} of {total}", flush=True)

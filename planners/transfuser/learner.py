@@ -54,7 +54,7 @@ class CameraLearner(Learner):
         self._recordings: list[Rows] = []
         if settings.datasets:
             first = take(read(self._files[:1], self._type.columns()), slice(1))
-            jax.eval_shape(self.planner(self.begin(None)[0]).loss, first, jax.random.key(0))  # it may refuse
+            jax.eval_shape(self.planner(self.begin()[0]).loss, first, jax.random.key(0))  # it may refuse
         else:
             self.scenes = [entry for entry, _ in scorable(scenes, Rules.official())]
 
@@ -66,7 +66,7 @@ class CameraLearner(Learner):
             digest.update(path.read_bytes())
         return {"datasets": f"{len(self._files)} episodes with the hash {digest.hexdigest()[:16]}"}
 
-    def begin(self, folder: RunFolder | None) -> tuple[Weights, optax.OptState]:
+    def begin(self) -> tuple[Weights, optax.OptState]:
         """Without a planner to start from these are only shapes, which the first round fills."""
         if self.start is None:
             shapes = self._type.blueprint(self._config)[1:]
