@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from odyssey_jax.analysis.smooth import SmoothScore, smooth_score
     from odyssey_jax.api import evaluate, falsify, load_results, load_scenes, sensitivities, sweep
     from odyssey_jax.editing.actors import add_actor, add_track, move_actor, remove_actors, set_parameters
-    from odyssey_jax.editing.hazards import add_hazard
+    from odyssey_jax.editing.fitting import add_hazard
     from odyssey_jax.engine.host_planner import Batch, HostPlanner
     from odyssey_jax.engine.sensor import Frame, Images, Sensor
     from odyssey_jax.episode.midway import reset_at
@@ -45,7 +45,7 @@ _EXPORTS = {
     ".analysis.smooth": ("SmoothScore", "smooth_score"),
     ".api": ("evaluate", "falsify", "load_results", "load_scenes", "sensitivities", "sweep"),
     ".editing.actors": ("add_actor", "add_track", "move_actor", "remove_actors", "set_parameters"),
-    ".editing.hazards": ("add_hazard",),
+    ".editing.fitting": ("add_hazard",),
     ".episode.midway": ("reset_at",),
     ".episode.notes": ("Boxes", "Lines", "Points"),
     ".episode.prepare": ("prepare",),

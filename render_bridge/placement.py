@@ -46,7 +46,9 @@ class Placement:
             [actor.static or actor.fitted or actor.model in self._shaped for actor in self._actors], bool
         )
         # An edit has taken these from where they were reconstructed, so no stored pose is theirs.
-        self._edited = np.isin([track.id for track in scene.tracks], scene.provenance.get(MOVED, []))
+        # An added actor has a reconstruction if it takes the id of one that was removed.
+        edited = [*scene.provenance.get(MOVED, ()), *scene.provenance.get(ADDED, ())]
+        self._edited = np.isin([track.id for track in scene.tracks], edited)
         self._parked = [
             index
             for index, actor in enumerate(self._actors)

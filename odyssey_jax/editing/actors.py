@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from odyssey_jax.editing.overlaps import first_touch
 from odyssey_jax.editing.places import LEFT, PULL_OVER_M, RIGHT, ROADSIDE_M, Path, Places
 from odyssey_jax.errors import InputError, first_few
 from odyssey_jax.geometry.polyline import direction, project, wrap
+from odyssey_jax.rules import DT, WARMUP_TICKS
 from odyssey_jax.scene.assembly import noted
 from odyssey_jax.scene.levels import OTHER_LEVEL
 from odyssey_jax.scene.script import AT_ONCE_M, PARAMETERS, beside_the_log
@@ -30,6 +32,7 @@ SIZES = {  # length, width and height; the first two are those of Euro NCAP's ta
 }
 DRIVES_M = 300.0  # along its lane, before an actor leaves the road
 SIDES = {"left": LEFT, "right": RIGHT}
+TRIGGERS = {"trigger_s", "trigger_m"}
 
 
 def add_actor(
@@ -70,7 +73,7 @@ def add_actor(
         'bicycle'
     """
     places, kind, values = Places(scene), _kind(kind), check_parameters(parameters)
-    if not values.keys() & {"trigger_s", "trigger_m"}:
+    if not values.keys() & TRIGGERS:
         values["trigger_m"], waits = AT_ONCE_M, False
     size = SIZES[kind] if size is None else _size(size)
     path, meet_m = _placed(places, at_m, lane, left_m, towards, size)
@@ -109,11 +112,9 @@ def remove_actors(scene: Scene, ids: str | Iterable[str]) -> Scene:
         for id_ in (ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids])
     }
     kept = tuple(track for track in scene.tracks if track.id not in gone)
-    provenance, logged = dict(scene.provenance), gone - set(scene.provenance.get(ADDED, ()))
+    provenance, logged = _on_this_level(scene, gone), gone - set(scene.provenance.get(ADDED, ()))
     for key in provenance.keys() & {ADDED, MOVED}:
         provenance[key] = [id_ for id_ in provenance[key] if id_ not in gone]
-    if OTHER_LEVEL in provenance:
-        provenance[OTHER_LEVEL] = {id_: on for id_, on in provenance[OTHER_LEVEL].items() if id_ not in gone}
     tags = tuple(tag for tag in scene.tags if tag not in _hazards(scene.tracks) - _hazards(kept))
     scene = replace(scene, tracks=kept, tags=tags, provenance=provenance)
     return noted(scene, **{REMOVED: sorted(logged)}) if logged else scene
@@ -131,7 +132,8 @@ def move_actor(scene: Scene, id: str, *, at_m: float, lane: int = 0, left_m: flo
     """
     places, track = Places(scene), track_of(scene, id)
     if track.script:
-        return _in_place(scene, _rescripted(places, track, track.script, at_m, lane, left_m))
+        track = beside_the_log(scene, _rescripted(places, track, track.script, at_m, lane, left_m))
+        return _in_place(scene, _clear_of_the_warm_up(scene, track))
     left_m = places.lane(places.checked(at_m), lane).left_m + check_parameters({"left_m": left_m})["left_m"]
     (centre, heading), (was_m,) = places.pose(at_m, left_m), project(places.line, track.xy[:1])[0]
     turn = heading - places.pose(was_m)[1]
@@ -142,11 +144,14 @@ def move_actor(scene: Scene, id: str, *, at_m: float, lane: int = 0, left_m: flo
         heading=wrap(track.heading + turn),
         velocity=track.velocity @ axes,
     )
-    return noted(_in_place(scene, _replayed(scene, moved)), **{MOVED: [id]})
+    scene = _in_place(scene, _clear_of_the_warm_up(scene, _replayed(scene, moved)))
+    return noted(replace(scene, provenance=_on_this_level(scene, {id})), **{MOVED: [id]})
 
 
 def set_parameters(scene: Scene, id: str, **parameters: float) -> Scene:
     """The scene with other values of some parameters of a scripted actor. The others stay as they are.
+
+    One that was added without a trigger, and is given one, waits for it.
 
     >>> import odyssey_jax as oj
     >>> scene = add_actor(oj.load_scenes()[0], at_m=50, speed_mps=5)
@@ -155,8 +160,11 @@ def set_parameters(scene: Scene, id: str, **parameters: float) -> Scene:
     """
     if (script := (track := track_of(scene, id)).script) is None:
         raise InputError(f"{id!r} follows its log, and so has no parameters")
-    values = {**script.parameters, **check_parameters(parameters)}
-    return _in_place(scene, replace(track, script=replace(script, parameters=values)))
+    values, given = dict(script.parameters), check_parameters(parameters)
+    if values["trigger_m"] == AT_ONCE_M != given.get("trigger_m") and given.keys() & TRIGGERS:
+        values["trigger_m"], script = 0.0, replace(script, waits=True)
+    track = replace(track, script=replace(script, parameters=values | given))
+    return _in_place(scene, beside_the_log(scene, track))
 
 
 def scripted(
@@ -186,8 +194,13 @@ def scripted(
 
 def with_tracks(scene: Scene, tracks: Sequence[Track]) -> Scene:
     """The scene with more tracks after its own, and with the tags of those that are hazards."""
+    for track in tracks:
+        _check_name("an id", track.id)
+        if track.script and track.script.hazard != "":
+            _check_name("a hazard's name", track.script.hazard)
     validate_tracks(replace(scene, tracks=(*scene.tracks, *tracks)))
     added = [beside_the_log(scene, track) if track.script else track for track in tracks]
+    added = [_clear_of_the_warm_up(scene, track) for track in added]
     tags = *scene.tags, *sorted(_hazards(added) - set(scene.tags))
     scene = replace(scene, tracks=(*scene.tracks, *added), tags=tags)
     return noted(scene, **{ADDED: [track.id for track in added]})
@@ -229,7 +242,7 @@ def _placed(
     """An actor's path, and the place along the drive of its side that faces the ego."""
     beside = places.lane(at_m := places.checked(at_m), lane)
     left_m = check_parameters({"left_m": left_m})["left_m"]
-    if towards in SIDES:
+    if towards in tuple(SIDES):
         return crossing_path(places, at_m, beside.left_m + left_m, SIDES[towards], size), at_m - size[1] / 2
     if towards != "lane":
         raise InputError(f"towards is 'lane', 'left' or 'right', not {towards!r}")
@@ -251,8 +264,29 @@ def _rescripted(places: Places, track: Track, script: Script, at_m: float, lane:
 
 
 def _in_place(scene: Scene, track: Track) -> Scene:
-    track = beside_the_log(scene, track) if track.script else track
     return replace(scene, tracks=tuple(track if one.id == track.id else one for one in scene.tracks))
+
+
+def _clear_of_the_warm_up(scene: Scene, track: Track) -> Track:
+    if (row := first_touch(scene, track)) is not None and row <= WARMUP_TICKS:
+        raise InputError(
+            f"{track.id!r} would touch the ego at {row * DT:.1f} s, before the planner takes over; "
+            "place it further on, or further aside"
+        )
+    return track
+
+
+def _on_this_level(scene: Scene, ids: set[str]) -> dict[str, Any]:
+    """The provenance, in which these actors no longer pass over or under the drive."""
+    provenance = dict(scene.provenance)
+    if OTHER_LEVEL in provenance:
+        provenance[OTHER_LEVEL] = {id_: on for id_, on in provenance[OTHER_LEVEL].items() if id_ not in ids}
+    return provenance
+
+
+def _check_name(what: str, name: Any) -> None:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise InputError(f"{what} is printable text that is not empty, not {name!r}")
 
 
 def _replayed(scene: Scene, track: Track) -> Track:

@@ -5,18 +5,19 @@ stationary, frontal and side scenarios of NeuroNCAP (github.com/atonderski/neuro
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from odyssey_jax.editing.actors import SIDES, SIZES, crossing_path, free_id, scripted, with_tracks
+from odyssey_jax.editing.actors import SIZES, crossing_path, free_id, scripted
 from odyssey_jax.editing.junctions import Crossing, crossings
+from odyssey_jax.editing.overlaps import first_touch
 from odyssey_jax.editing.places import LEFT, PULL_OVER_M, RIGHT, Beside, Places
-from odyssey_jax.errors import InputError, naming
+from odyssey_jax.errors import InputError
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, WARMUP_TICKS
-from odyssey_jax.scene.script import logged_trigger
+from odyssey_jax.scene.script import beside_the_log, logged_trigger
 from odyssey_jax.scene.types import ActorKind, Light, Scene, Track
-from odyssey_jax.scene.validation import check_parameters
 
 KPH = 1 / 3.6
 CAR, WALKER = SIZES[ActorKind.VEHICLE], SIZES[ActorKind.PEDESTRIAN]
@@ -52,12 +53,16 @@ class Request(NamedTuple):
             if side in lanes and lanes[side].oncoming == oncoming:
                 return lanes[side]
         wanted = "an oncoming lane" if oncoming else "a lane of the same direction"
-        raise InputError(f"it needs {wanted} next to the driver's, and there is none at {self.at_m:g} m")
+        raise InputError(
+            f"it needs {wanted} next to the driver's, and there is none at {self.at_m:g} m"
+            + "; with left_m, such as 3.5, it comes from there instead" * (not oncoming)
+        )
 
 
 def cut_in(request: Request) -> list[Track]:
     """A slower car in the next lane moves in front of the ego. Neither source defines one."""
-    left_m = request.given.get("left_m") or request.next_lane(oncoming=False).left_m
+    if (left_m := request.given.get("left_m")) is None:
+        left_m = request.next_lane(oncoming=False).left_m
     values = {"trigger_s": 2.0, "trigger_m": 6.0, "speed_mps": 2.0, "speed_share": 0.5}
     values |= {"left_m": left_m, "shift_m": -left_m, "shift_s": 0.8, "shift_duration_s": 2.5}
     return [request.vehicle(request.places.lane(request.at_m, 0), 50.0, values | request.given)]
@@ -72,18 +77,20 @@ def braking_leader(request: Request) -> list[Track]:
 
 def stalled_vehicle(request: Request) -> list[Track]:
     """CCRs, and NeuroNCAP's stationary scenario. It appears late, so that little traffic queues behind it."""
-    return [request.vehicle(request.places.lane(request.at_m, 0), 70.0, {"trigger_m": 80.0} | request.given)]
+    values = {"trigger_m": 8.0 if "trigger_s" in request.given else 80.0}
+    return [request.vehicle(request.places.lane(request.at_m, 0), 70.0, values | request.given)]
 
 
 def jaywalker(request: Request) -> list[Track]:
     """CPNCO-50, with an adult and one parked car.
 
     That car's side is 1 m from the ego's, and its front is 1 m from the walker. The walker starts 4 m
-    from the middle of the lane, gets up to 5 km/h within 1 m, and meets the middle of the ego's front.
+    from the ego's way, gets up to 5 km/h within 1 m, and meets the middle of the ego's front.
     """
     places, at_m, side = request.places, request.at_m, request.side or request.places.kerb
     lanes = places.across(at_m)
-    outer_m = side * lanes[side * max(side * number for number in lanes)].left_m
+    outer = lanes[side * max(side * number for number in lanes)]
+    outer_m = max(side * outer.left_m, 0)  # the driver may be further out than the middle of that lane
     values = {"speed_mps": 5 * KPH} | request.given
     speed = max(values["speed_mps"], 0.1)
     values = {"accel_mps2": float(np.clip(speed**2 / 2, 0.1, 20)), "trigger_m": 2.0} | values
@@ -96,7 +103,16 @@ def jaywalker(request: Request) -> list[Track]:
     car_m, aside_m = meet_m - 1 - PARKED_CAR[0] / 2, side * (outer_m + 1 + (EGO_WIDTH_M + PARKED_CAR[1]) / 2)
     path = places.along(car_m, places.lane(at_m, 0), 0, 1).aside(aside_m)
     id_ = free_id(places.scene, f"{request.id}-parked-car")
-    return [scripted(id_, ActorKind.VEHICLE, path, car_m, {}, size=PARKED_CAR, waits=True), walker]
+    tracks = [scripted(id_, ActorKind.VEHICLE, path, car_m, {}, size=PARKED_CAR, waits=True), walker]
+    if any(first_touch(places.scene, _standing(places.scene, track)) is not None for track in tracks):
+        raise InputError(f"at {at_m:g} m it would wait in the way of another part of the drive")
+    return tracks
+
+
+def _standing(scene: Scene, track: Track) -> Track:
+    assert track.script is not None
+    still = {**track.script.parameters, "speed_mps": 0.0, "speed_share": 0.0}
+    return beside_the_log(scene, replace(track, script=replace(track.script, parameters=still)))
 
 
 def oncoming_vehicle(request: Request) -> list[Track]:
@@ -106,7 +122,9 @@ def oncoming_vehicle(request: Request) -> list[Track]:
     """
     beside = request.next_lane(oncoming=True)
     values = {"trigger_s": 5.0, "trigger_m": 10.0, "speed_mps": 50 * KPH} | request.given
-    arrival_s = values.get("arrival_s", values["trigger_s"])
+    logged_mps = np.hypot(*request.places.scene.ego.velocity[request.places.row_at(request.at_m)])
+    away_s = values["trigger_s"] or min(values["trigger_m"] / max(logged_mps, 1.0), MAX_ARRIVAL_S)
+    arrival_s = values.get("arrival_s", away_s)
     timing = {"arrival_s": arrival_s, "shift_s": max(arrival_s - 4.7, 0), "return_s": max(arrival_s - 1.3, 0)}
     values = timing | {"shift_m": beside.left_m, "shift_duration_s": 3.2} | values
     return [request.vehicle(beside, 60.0, values)]
@@ -152,7 +170,7 @@ def _crossing_vehicle(
 
 
 class Hazard(NamedTuple):
-    """How to make one, and the parameters that are worth varying, with their plausible ranges."""
+    """How to make one, and the plausible ranges of its main parameters."""
 
     tracks: Callable[[Request], list[Track]]  # the hazard itself is the last
     ranges: Mapping[str, tuple[float, float]]
@@ -181,44 +199,6 @@ HAZARDS = {
     ),
     "unprotected-turn": Hazard(unprotected_turn, {"speed_mps": (30 * KPH, 60 * KPH), "arrival_s": (2, 8)}),
 }
-
-
-def add_hazard(
-    scene: Scene,
-    hazard: str,
-    *,
-    at_m: float,
-    side: Literal["left", "right"] | None = None,
-    id: str | None = None,
-    **parameters: float,
-) -> Scene:
-    """The scene with a ready hazard, and with its name among the tags.
-
-    Args:
-        hazard: "cut-in", "braking-leader", "stalled-vehicle", "jaywalker", "red-light-runner",
-            "oncoming-vehicle" or "unprotected-turn".
-        at_m: Its place, in metres along the recorded drive. One of a junction takes the first from there on.
-        side: Where a cut-in, a jaywalker or a red-light runner comes from. By default the map decides.
-        id: Its actor's. By default the hazard's name, with a number if that is taken.
-        parameters: Values in the place of its defaults, such as `speed_mps` or `trigger_s`.
-
-    Example:
-        >>> import odyssey_jax as oj
-        >>> scene = add_hazard(oj.load_scenes()[0], "jaywalker", at_m=120, speed_mps=2)
-        >>> [track.id for track in scene.tracks[-2:]], scene.tags[-1]
-        (['jaywalker-parked-car', 'jaywalker'], 'jaywalker')
-    """
-    places = Places(scene)
-    if not isinstance(hazard, str) or hazard not in HAZARDS:
-        raise InputError(f"the hazards are {', '.join(HAZARDS)}, and not {hazard!r}")
-    if side not in (None, *SIDES):
-        raise InputError(f"side is 'left' or 'right', not {side!r}")
-    with naming(f"scene {scene.name!r}, {hazard}"):
-        id_, given = free_id(scene, hazard) if id is None else id, check_parameters(parameters)
-        tracks = hazard_tracks(
-            Request(places, hazard, id_, places.checked(at_m), SIDES.get(side or ""), given)
-        )
-    return with_tracks(scene, tracks)
 
 
 def hazard_tracks(request: Request) -> Sequence[Track]:

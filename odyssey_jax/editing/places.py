@@ -26,6 +26,7 @@ ROADSIDE_M = np.arange(0.0, 20.0, 0.5)  # the offsets at which a place off the r
 PULL_OVER_M = np.arange(25.0, 105.0, 5.0)  # and the lengths over which an actor may move there
 PULL_OVER_SLOPE = 0.2
 CLEAR_M = 0.6  # around an actor that stands off the road
+VOTING_LANES = 40  # at most so many, from all over the map, tell the side that traffic keeps
 _STANDS_M = 1.0
 
 
@@ -93,7 +94,8 @@ class Places:
     def checked(self, at_m: float) -> float:
         """A distance that lies on the drive."""
         if not isinstance(at_m, numbers.Real) or not 0 <= float(at_m) <= self.length_m:
-            raise InputError(f"at_m is from 0 to {self.length_m:.0f}, the length of the drive, not {at_m!r}")
+            most = int(self.length_m)
+            raise InputError(f"at_m is from 0 to {most}, the length of the drive, not {at_m!r}")
         return float(at_m)
 
     def pose(self, at_m: float, left_m: float = 0.0) -> tuple[np.ndarray, float]:
@@ -109,12 +111,11 @@ class Places:
     def across(self, at_m: float) -> dict[int, Beside]:
         """The lanes of the road, by number: 0 is the recorded driver's, 1 the next to the left, and so on."""
         if at_m not in self._across:
-            self._across[at_m] = self._lanes_at(at_m)
+            self._across[at_m] = self._lanes_at(*self.pose(at_m))
         return self._across[at_m]
 
-    def _lanes_at(self, at_m: float) -> dict[int, Beside]:
-        (centre, heading), found = self.pose(at_m), []
-        normal = direction(heading + np.pi / 2)
+    def _lanes_at(self, centre: np.ndarray, heading: float) -> dict[int, Beside]:
+        normal, found = direction(heading + np.pi / 2), []
         cut = shapely.LineString([centre - ACROSS_M * normal, centre + ACROSS_M * normal])
         for index in np.sort(self.centrelines.query(cut, "intersects")):
             lane = self.scene.road.lanes[index]
@@ -179,10 +180,12 @@ class Places:
 
     @functools.cached_property
     def kerb(self) -> int:
-        """The side that traffic keeps: away from the oncoming lanes, or to the right if there are none."""
-        roads = (self.across(at_m) for at_m in np.linspace(0, self.length_m, 12))
-        votes = sum(np.sign(number) for road in roads for number, one in road.items() if one.oncoming)
-        return LEFT if votes < 0 or "left-hand" in self.scene.tags else RIGHT
+        """The side that traffic keeps: away from the map's oncoming lanes, or else the right."""
+        lines = [lane.centerline for lane in self.scene.road.lanes if not lane.is_connector]
+        middles = ((line, arc_lengths(line)[-1] / 2) for line in lines[:: len(lines) // VOTING_LANES + 1])
+        roads = (self._lanes_at(point_at(line, at_m), heading_at(line, at_m)) for line, at_m in middles)
+        votes = sum(side for road in roads for side in (LEFT, RIGHT) if side in road and road[side].oncoming)
+        return LEFT if "left-hand" in self.scene.tags or votes < 0 else RIGHT
 
     @functools.cached_property
     def _taken(self) -> shapely.STRtree:

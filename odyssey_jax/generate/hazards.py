@@ -11,9 +11,10 @@ from odyssey_jax.api import evaluate
 from odyssey_jax.editing.actors import free_id, remove_actors, with_tracks
 from odyssey_jax.editing.hazards import HAZARDS, KPH, Request, hazard_tracks
 from odyssey_jax.editing.junctions import crossings
+from odyssey_jax.editing.overlaps import first_touch, in_the_way
 from odyssey_jax.editing.places import LEFT, RIGHT, Places
 from odyssey_jax.errors import InputError
-from odyssey_jax.generate.encounters import first_touch, in_the_way, is_avoidable
+from odyssey_jax.generate.encounters import is_avoidable
 from odyssey_jax.rules import DT, WARMUP_TICKS
 from odyssey_jax.scene.script import beside_the_log, logged_trigger
 from odyssey_jax.scene.types import Light, Scene, Track

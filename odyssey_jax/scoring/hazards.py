@@ -68,8 +68,10 @@ def _outcome(
     clearance_m, when = float(state.clearance_m[slot]), f"at {int(state.nearest_tick[slot]) * DT:.1f} s"
     if clearance_m <= 0:
         contacts, impact_mps = trace.tally.parts[Collisions].contacts, float(state.impact_mps[slot])
-        charged = np.any(contacts.charged & (contacts.actor == track))
-        what = f"an impact of {impact_mps:.1f} m/s {when}. The ego is {'at' if charged else 'not at'} fault."
+        scored = contacts.actor == track
+        charged = np.any(contacts.charged & scored)
+        blame = "The ego is not at fault" if np.any(scored) else "Only road users are charged"
+        what = f"an impact of {impact_mps:.1f} m/s {when}. {'The ego is at fault' if charged else blame}."
         return COLLISION if charged else CONTACT, impact_mps, "m/s", what
     if state.started_s[slot] == NEVER_S or clearance_m >= FAR:
         return NOT_REACHED, None, "m", "the episode ended before it began."

@@ -43,7 +43,7 @@ def test_an_actor_stands_where_distance_and_lane_say(place, y, heading):
     assert np.cos(track.heading - heading).min() > 0.9999 and not track.velocity.any()
     moved = last(
         oj.move_actor(
-            oj.add_actor(plain(), at_m=10, towards=place.get("towards", "lane")),
+            oj.add_actor(plain(), at_m=20, towards=place.get("towards", "lane")),
             "vehicle",
             at_m=40,
             **{k: v for k, v in place.items() if k != "towards"},
@@ -140,7 +140,7 @@ def test_a_velocity_that_contradicts_the_positions(velocity, tmp_path, caplog):
     ("edit", "message"),
     [
         (lambda s: oj.add_actor(s, "horse", at_m=5), "kind is one of"),
-        (lambda s: oj.add_actor(s, at_m=500), "at_m is from 0 to 15"),
+        (lambda s: oj.add_actor(s, at_m=500), "at_m is from 0 to 149,"),
         (lambda s: oj.add_actor(s, at_m=np.nan), "at_m is from"),
         (lambda s: oj.add_actor(s, at_m=40, lane=-2), r"has the lanes \[-1, 0, 1, 2\]"),
         (lambda s: oj.add_actor(s, at_m=40, speed=3), "'speed' is no parameter"),

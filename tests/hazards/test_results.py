@@ -11,11 +11,12 @@ from odyssey_jax.campaign.episodes import episode_key
 from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import list_scenes
 from odyssey_jax.cli.main import main
+from odyssey_jax.editing.overlaps import first_touch, in_the_way
 from odyssey_jax.editing.places import Places
 from odyssey_jax.engine.policy import JaxPolicy
 from odyssey_jax.engine.pool import EpisodeSpec, drive
 from odyssey_jax.generate import scenes as generation
-from odyssey_jax.generate.encounters import first_touch, in_the_way, is_avoidable
+from odyssey_jax.generate.encounters import is_avoidable
 from odyssey_jax.generate.hazards import propose
 from odyssey_jax.report.clip import Clip
 from odyssey_jax.rescore.rollout_file import read_rollout
