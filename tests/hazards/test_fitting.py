@@ -83,7 +83,7 @@ def test_a_trigger_that_is_set_later_is_that_of_add_actor(trigger):
 
 def test_a_hazard_too_near_the_start_is_refused_with_the_place_that_works():
     """The walker takes 7.5 m / 5 km/h + 0.72 s = 6.12 s, in which the ego's front comes to 39.3 m."""
-    with pytest.raises(oj.InputError, match="starts 6.1 s before .* place it 20 m further on"):
+    with pytest.raises(oj.InputError, match=r"starts 6.1 s before .* place it 20 m further on"):
         oj.add_hazard(plain(), "jaywalker", at_m=20)
     assert first_touch(plain(), oj.add_hazard(plain(), "jaywalker", at_m=40).tracks[-1])
 
@@ -102,7 +102,7 @@ def test_an_actor_that_is_moved_off_a_bridge_is_on_the_drives_level():
 
 
 def looping():
-    """Without a map: 90 m east, three quarters of a circle to the left, and south over its own way at 70 m."""
+    """Without a map: 90 m east, three quarters of a circle to the left, and south over its own way."""
     heading = np.clip((0.8 * np.arange(320) - 90) / 20, 0, 1.5 * np.pi)
     velocity = 8 * np.column_stack([np.cos(heading), np.sin(heading)])
     ego = EgoLog(xy=0.1 * np.cumsum(velocity, axis=0), heading=heading, velocity=velocity)
