@@ -13,7 +13,8 @@ from odyssey_jax.analysis.avoidance import Approach, Forecast, forecast
 from odyssey_jax.analysis.search import Tried, search
 from odyssey_jax.api import BUNDLED
 from odyssey_jax.editing.hazards import HAZARDS
-from odyssey_jax.generate.encounters import first_touch, is_avoidable
+from odyssey_jax.editing.overlaps import first_touch
+from odyssey_jax.generate.encounters import is_avoidable
 from odyssey_jax.scene.script import drive_line
 from odyssey_jax.traffic.scripted import script_table
 from odyssey_jax.world.log_table import origin
