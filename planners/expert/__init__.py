@@ -7,7 +7,8 @@ in the ego's rear-axle frame:
 2. `paths.py` offers six paths: along the own lane, a little to either side, into each next lane, and round
    what stands in the way, where `passing.py` allows that.
 3. `speeds.py` rolls out six speed policies along each path, with the IDM for following and stopping.
-4. `planner.py` gives each of the 36 proposals a cost. The first 4 s of the cheapest are the plan.
+4. `planner.py` gives each of the 36 proposals a cost, with `oncoming.py` for what comes the other way.
+   The first 4 s of the cheapest are the plan.
 """
 
 from planners.expert.parameters import Costs, Style

@@ -41,7 +41,6 @@ SAME_WAY_COS = 0.5
 PEDESTRIAN_ROOM_M = 0.4  # on each side of one who walks
 ONCOMING_COS = -0.94  # within 20 degrees of the opposite way
 WEAVING_MPS, STRAYING_S = 0.3, 1.5  # an oncoming car that drifts faster than this goes on for so long
-TURNING_MPS = 8.5  # nobody turns off faster than this
 MERGE_S = 2.5  # a lane change takes about this long
 PASSING_M = 0.25  # what leaves less room than this beside the ego is in its way
 
@@ -199,10 +198,10 @@ def in_frenet_frame(
     """
     half_length, half_width = extents(forecast.now, place)
     along, across = into_axes(forecast.vx, forecast.vy, place.cos, place.sin)
-    head_on = _is_oncoming(forecast.now, place)
+    head_on = is_oncoming(forecast.now, place)
     share = jnp.where(head_on, along, jnp.maximum(along, 0)) / jnp.maximum(norm(along, across), MOVING_MPS)
     # The ego is nearest to it when its own front comes alongside.
-    aside = _aside_soon(forecast, place) - lane.sample(offsets, place.arc - half_length - FRONT_M / 2)
+    aside = aside_soon(forecast, place) - lane.sample(offsets, place.arc - half_length - FRONT_M / 2)
     reach = jnp.where(forecast.present & (place.arc > FRONT_M), half_width + EGO_WIDTH_M / 2 + PASSING_M, 0.0)
     # Beside a parked car, the ego's own offset is no reason to wait: the path leads away from it.
     beside = (place.arc - half_length < 2 * FRONT_M) & (jnp.abs(place.aside) > reach)
@@ -234,26 +233,14 @@ def _is_avoidable(boxes: Boxes) -> Bool[Array, " actors"]:
     return ~follows & (separation(ego, boxes) > 0)
 
 
-def keeps_clear(forecast: Forecast, place: Place, lane: Lane, aside: Values) -> Bool[Array, " actors"]:
-    """Oncoming traffic that cannot turn off keeps to its side, whatever a bend makes it seem to do.
-
-    It is clear of an ego that goes to `aside` metres left of its lane's centreline.
-    """
-    boxes = forecast.now
-    side = jnp.sign(place.aside)
-    towards = jnp.maximum(jnp.maximum(side * aside, -side * lane.path.y[0]), lane.slack_m)
-    clear = jnp.abs(_aside_soon(forecast, place)) > (boxes.width + EGO_WIDTH_M) / 2 + towards + PASSING_M
-    between_junctions = ~lane.in_junction & (place.arc < lane.junction[0] - boxes.length)
-    return _is_oncoming(boxes, place) & clear & (between_junctions | (forecast.speed[0] > TURNING_MPS))
-
-
-def _is_oncoming(boxes: Boxes, place: Place) -> Bool[Array, " actors"]:
+def is_oncoming(boxes: Boxes, place: Place) -> Bool[Array, " actors"]:
+    """Whether each points against the lane, where it is."""
     return boxes.cos * place.cos + boxes.sin * place.sin < ONCOMING_COS
 
 
-def _aside_soon(forecast: Forecast, place: Place) -> Float[Array, " actors"]:
+def aside_soon(forecast: Forecast, place: Place) -> Float[Array, " actors"]:
     """`place.aside`, but an oncoming car that strays towards the lane counts as farther on its way there."""
     _, across = into_axes(forecast.vx, forecast.vy, place.cos, place.sin)
     side = jnp.sign(place.aside)
     straying = jnp.clip(STRAYING_S * (-side * across - WEAVING_MPS), 0, jnp.abs(place.aside))
-    return place.aside - side * jnp.where(_is_oncoming(forecast.now, place), straying, 0.0)
+    return place.aside - side * jnp.where(is_oncoming(forecast.now, place), straying, 0.0)

@@ -39,4 +39,6 @@ class Costs(struct.PyTreeNode, kw_only=True):
     lane_change: float = 5.0
     cut_in: float = 200.0  # to move into a lane less than half a headway before someone
     nudge: float = 2.0
+    cut_back: float = 20.0  # to leave a detour close to the obstacle
+    head_on: float = 300.0  # with a car coming head on: once to drive on, and once not to move away from it
     hard_braking: float = 300.0

@@ -36,6 +36,7 @@ QUEUE_M = 20.0  # a row that is longer than this, or that ends this near a junct
 PULLING_OUT_MPS2 = 1.3
 COMMITTED_M = 0.9  # once this far out, the ego finishes the pass unless a proposal's cost says otherwise
 OPPOSITE_LANE_M = 1.5  # a way round against a lane's direction counts as this much farther aside
+CLOSE_M = 1.0  # from the bumper to a row
 FOLLOWER_S = 3.0
 NEAR_PIECES = 48  # of `Observation.lanes`
 
@@ -48,6 +49,11 @@ class Detour(NamedTuple):
     start: Float[Array, ""]  # the arc length of the row's near end
     end: Float[Array, ""]
     clears: Bool[Array, " actors"]  # those that it is laid out to miss
+
+    @property
+    def is_close(self) -> Bool[Array, ""]:
+        """Whether the ego is close behind the row or beside it, and its middle has yet to get past."""
+        return self.is_open & (self.start < FRONT_M + CLOSE_M) & (self.end > FRONT_M / 2)
 
 
 def find_detour(

@@ -3,7 +3,8 @@
 A proposal is a path with a speed policy. Its cost, in metres of progress, is
 
     sum over actors of  max over t of  w(t) * (collision * touches + near_miss * nearness)
-    + blocking + hard_braking + wrong_lane + lane_change + cut_in + nudge - distance driven
+    + blocking + hard_braking + wrong_lane + lane_change + cut_in + nudge + cut_back + head_on
+    - distance driven
 
 Each name is a field of `Costs`, which counts where it applies. The weight w(t) falls as exp(-t / trust_s),
 since forecasts grow less certain, and is lower for an ego that stands, which is not at fault.
@@ -40,12 +41,12 @@ from planners.expert.forecast import (
     cuts_in,
     ego_yaw_rate,
     in_frenet_frame,
-    keeps_clear,
     no_tracks,
     predict,
     track,
     wary_of_new,
 )
+from planners.expert.oncoming import keeps_clear, refuge
 from planners.expert.parameters import Costs, Style
 from planners.expert.passing import find_detour
 from planners.expert.paths import NOWHERE_M, Aim, Lane, lag_compensated, path_into, read_lanes
@@ -74,10 +75,10 @@ class Memory(NamedTuple):
 
     tracks: Tracks
     lane_y: Float[Array, ""]  # how far to the left the lane lay that the ego was heading for [m]
-    braked_hard: Bool[Array, ""]  # whether the best proposal braked hard
-    alarms: Int[Array, ""]  # and on how many ticks in a row
+    alarms: Int[Array, ""]  # on how many ticks in a row the best proposal braked hard
     waited_s: Float[Array, ""]  # behind what stands in the lane
     passing: Bool[Array, ""]  # whether the best proposal went round it
+    refuge: Float[Array, ""]  # the side away from a car that comes head on, or 0
 
 
 class Reasons(NamedTuple):
@@ -119,9 +120,8 @@ class Expert(Planner):
 
     @single_precision
     def init(self, key: PRNGKeyArray) -> Memory:
-        return Memory(
-            no_tracks(ACTORS), jnp.zeros(()), jnp.array(False), jnp.int32(0), jnp.zeros(()), jnp.array(False)
-        )
+        zero = jnp.zeros(())
+        return Memory(no_tracks(ACTORS), zero, jnp.int32(0), zero, jnp.array(False), zero)
 
     def plan(self, memory: Memory, obs: Observation) -> tuple[Memory, Plan]:
         return self._choose(memory, obs)[:2]
@@ -152,6 +152,7 @@ class Expert(Planner):
         forecast, places = predict(wary_of_new(tracks, memory.tracks, obs), obs, lanes)
         own_lane, own_place = take((lanes, places), 0)
         detour, waited_s = find_detour(obs, own_lane, forecast, own_place, memory.waited_s, self.style)
+        side = refuge(memory.refuge, forecast, own_place, own_lane, obs.speed)
         lanes, places = stored(take((lanes, places), PATH_LANES))
         aims = Aim(
             aside=jnp.where(IS_DETOUR, detour.aside, PATH_SIDES * lanes.slack_m),
@@ -175,8 +176,12 @@ class Expert(Planner):
         paths, curvature, ahead, path_cost = stored(jax.vmap(propose)(lanes, places, aims))
         ahead = ahead._replace(reach=jnp.where(IS_DETOUR[:, None] & detour.clears[None], 0.0, ahead.reach))
         motions, accel = roll_out_all(lanes, ahead, forecast, obs, self.style)
+        # Once close to an obstacle, it keeps to the detour, which leads back after it.
+        committed = memory.passing & detour.is_close
+        path_cost += self.costs.cut_back * (committed & ~IS_DETOUR & (PATH_LANES == 0))
         cost = jax.vmap(costs_of)(lanes, paths, aims.aside, motions) + path_cost[:, None]
         lane_y = lanes.path.y[:, 0]
+        cost += self._head_on_cost(side, lane_y - lane_y[0] + aims.aside)
         is_next = lanes.exists & (jnp.abs(lane_y) < NEXT_LANE_M[1])
         is_next &= (lanes.reach > SHORT_LANE_M) | (lanes.changes_due < own_lane.changes_due)
         is_open = jnp.where(IS_DETOUR, detour.is_open, (PATH_LANES == 0) | is_next)
@@ -204,7 +209,7 @@ class Expert(Planner):
             paths=Lines(xy[:, SHOWN_POINTS], cost.min(axis=1), is_open),
             proposals=Points(ends, cost, is_open[:, None]),
         )
-        memory = Memory(tracks, lane_y[path], policy.hard > 0, alarms, waited_s, passing)
+        memory = Memory(tracks, lane_y[path], alarms, waited_s, passing, side)
         return Choice(memory, plan, poses, lax.stop_gradient(reasons))
 
     def _collision_cost(self, path: Path, motion: Motion, forecast: Forecast) -> Values:
@@ -231,6 +236,11 @@ class Expert(Planner):
         inside = (end > jnp.maximum(entry - FRONT_M, 0) + GRACE_M) & (end - REAR_M < exit_)
         lingers = inside & ((motion.speed[-1] < ROLLING_MPS) | (policy.share < 1))
         return self.costs.blocking * lingers + self.costs.hard_braking * policy.hard - end
+
+    def _head_on_cost(self, side: Values, aside: Float[Array, " paths"]) -> Float[Array, "paths policies"]:
+        """Not keeping to the `refuge`, and driving on."""
+        faults = (side * aside <= 0)[:, None].astype(aside.dtype) + (SPEED_POLICIES.share > 0)[None]
+        return self.costs.head_on * jnp.abs(side) * faults
 
     def _path_cost(self, lane: Lane, aside: Values, cutting_in: Bool[Array, ""], memory: Memory) -> Values:
         """Being in a lane that does not lead on, changing lanes, and leaving the centreline."""

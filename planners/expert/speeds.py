@@ -69,8 +69,12 @@ def jerk_limit(alarms: Int[Array, ""], obs: Observation) -> Values:
     A short alarm is often a flicker of the forecast, so comfort is given up only on the third tick. The
     brakes must also let go in time: the car cannot reverse, and would bounce off a standstill.
     """
-    bounces = obs.acceleration[0] < -obs.speed / HALT_S - BOUNCE_MPS2
-    return jnp.where((alarms > 2) | bounces, HARD_JERK_MPS3, COMFORT_JERK_MPS3 * jnp.maximum(alarms, 1))
+    hard = (alarms > 2) | _bounces(obs)
+    return jnp.where(hard, HARD_JERK_MPS3, COMFORT_JERK_MPS3 * jnp.maximum(alarms, 1))
+
+
+def _bounces(obs: Observation) -> Bool[Array, ""]:
+    return obs.acceleration[0] < -obs.speed / HALT_S - BOUNCE_MPS2
 
 
 def roll_out_all(
@@ -114,4 +118,6 @@ def _drive(
         return jnp.where(halts, -policy.firmest(speed), jnp.maximum(accel, -policy.firmest(speed)))
 
     start = Motion(jnp.zeros_like(obs.speed), obs.speed, obs.acceleration[0])
-    return roll_out(law, start, forecast.steps, dt=STEP_S, max_jerk=policy.jerk)
+    # As in `jerk_limit`. If it let go of the brakes gently, a policy that drives on would seem to stop.
+    jerk = jnp.where(_bounces(obs), HARD_JERK_MPS3, policy.jerk)
+    return roll_out(law, start, forecast.steps, dt=STEP_S, max_jerk=jerk)

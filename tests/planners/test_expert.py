@@ -199,8 +199,10 @@ def test_it_gives_room_to_a_car_that_juts_into_its_lane(drives):
 
 @pytest.mark.parametrize("name", ["stalled", "stalled, oncoming"])
 def test_it_passes_a_stalled_car_on_the_opposite_lane(drives, name):
-    assert drives[name].score.RouteDS > 90  # P_off charges the metres on that lane
-    assert drives[name].clearance_m.min() > 0.1
+    score, (x, y) = drives[name].score, drives[name].ego.xy.T
+    assert score.RouteDS == pytest.approx(100 * score.P_off)  # which charges the metres on that lane
+    assert np.ptp(x[y > WIDTH / 2]) < 25
+    assert drives[name].clearance_m.min() > 0.3
     assert drives[name].ego.xy[-1, 1] == pytest.approx(0, abs=0.05)
 
 
@@ -209,10 +211,11 @@ def test_it_lets_oncoming_traffic_by_first(drives):
     assert alone < 170 < waiting
 
 
-def test_it_brakes_to_a_crawl_before_it_meets_an_oncoming_car_that_strays_into_its_lane(drives):
-    speed, clearance_m = drives["straying"].ego.speed, drives["straying"].clearance_m
-    assert speed[71] < 9  # three seconds before
-    assert speed[95] < 0.5 and clearance_m[:96].min() > 3
+def test_it_stops_on_the_far_side_of_its_lane_for_an_oncoming_car_that_strays_into_it(drives):
+    drive = drives["straying"]
+    assert drive.ego.speed[71] < 9  # three seconds before
+    assert drive.ego.speed[97] < 0.05 and drive.ego.xy[97, 1] < -0.2
+    assert drive.clearance_m.min() > 0.3 and drive.score.RouteDS == 100
 
 
 def test_it_passes_neither_a_queue_at_a_light_nor_off_the_road(drives):
