@@ -6,17 +6,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes
-from odyssey_jax.geometry.frames import ratio
+from odyssey_jax.geometry.frames import into_axes, ratio
 from odyssey_jax.geometry.segments import ARC, FAR, nearest, segment_table, window
 from odyssey_jax.rules import DT, EGO_LENGTH_M
 from odyssey_jax.scene import script
 from odyssey_jax.scene.script import NEVER_S, PARAMETERS, Parameters
 from odyssey_jax.scene.types import Light, Scene
 from odyssey_jax.traffic.reactive.slots import join
-from odyssey_jax.world.bodies import Actors
+from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.log_table import origin
 from odyssey_jax.world.scripts import Scripts, ScriptState
@@ -24,6 +24,7 @@ from odyssey_jax.world.tables import World
 from odyssey_jax.xla import stored
 
 SEARCH_SEGMENTS = 32  # ahead of the last one, so that the ego cannot skip to a later pass
+SWEEP_SLACK_M = 0.05  # a tick's travel is longer than its last speed says, by so much at 10 m/s^2 of braking
 
 
 def script_table(scene: Scene) -> Scripts | None:
@@ -135,5 +136,25 @@ def _actors(world: World, state: ScriptState, now: Moment) -> Actors:
         script.on_path(moved, table.steps, table.first_step, table.step_count, table.step_m, jnp)
     )
     box = Boxes(x, y, jnp.cos(heading), jnp.sin(heading), table.size[0], table.size[1])
+    box = _held_at_the_bumper(stored(box), vx, vy, now.ego)
     present = (table.track >= 0) & (table.waits | (state.started_s < NEVER_S))
     return stored(Actors(jnp.maximum(table.track, 0), table.kind, box, vx, vy, present, jnp.array(False)))
+
+
+def _held_at_the_bumper(
+    box: Boxes, vx: Float[Array, " scripts"], vy: Float[Array, " scripts"], ego: Ego
+) -> Boxes:
+    """Those that the ego's front has passed through since the last tick are put on it for this one.
+
+    The benchmark calls a hit frontal only if the bumper cuts the box on the first tick of the contact. Above
+    5 m/s it can jump over a pedestrian, who would then have walked into the ego's side, free of charge.
+    """
+    own, seen = ego.box, box.seen_from(ego.box)
+    along, across = jnp.abs(seen.cos), jnp.abs(seen.sin)
+    depth, span = along * box.length + across * box.width, across * box.length + along * box.width
+    behind_m = own.length / 2 - seen.x
+    closed_m = DT * (ego.speed - into_axes(vx, vy, own.cos, own.sin)[0])
+    passed = (depth / 2 <= behind_m) & (behind_m + depth / 2 <= closed_m + SWEEP_SLACK_M)
+    struck = passed & (jnp.abs(seen.y) <= (own.width + span) / 2)
+    push_m = jax.lax.stop_gradient(jnp.where(struck, behind_m, 0))
+    return box.replace(x=box.x + push_m * own.cos, y=box.y + push_m * own.sin)

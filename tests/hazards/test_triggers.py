@@ -10,9 +10,12 @@ import pytest
 
 import odyssey_jax as oj
 from odyssey_jax.episode.midway import placed
+from odyssey_jax.loops import take
 from odyssey_jax.rules import EGO_LENGTH_M
 from odyssey_jax.scene.script import NEVER_S, PARAMETERS
+from odyssey_jax.scoring.collisions import ContactType, classify
 from odyssey_jax.traffic.replay import Replay
+from odyssey_jax.world.bodies import Ego
 from tests.hazards.junction import (
     LANE_Y,
     PLACES,
@@ -173,3 +176,16 @@ def test_a_batch_may_mix_scenes_with_and_without_them():
     assert not actors.present.any() and all(
         np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, actors))
     )
+
+
+@pytest.mark.parametrize("speed", [7.0, 14.0, 20.0])
+def test_a_jaywalker_who_is_run_over_is_hit_by_the_front_wherever_the_ticks_fall(speed):
+    """The ego covers more than the walker's 0.5 m in a tick."""
+    for at_m in 70 + speed * np.arange(5) / 50:
+        walker = {"left_m": -3, "towards": "left", "speed_mps": 1.5, "trigger_s": 2, "waits": False}
+        met = Meeting(oj.add_actor(plain(), "pedestrian", at_m=at_m, **walker), speed)
+        ego, tick = Ego.at(met.egos[met.nearest_tick, :3]).box, met.nearest_tick - 1
+        box = take(take(met.actors.box, tick), met.actors.present[tick].argmax())
+        assert classify(ego, speed, box, 1.5, RULES.collision) == ContactType.FRONT, at_m
+        moved_m = np.abs(met.life("pedestrian")[:, 1] - START_X - at_m)
+        assert (moved_m > 0.01).sum() <= 1 and moved_m.max() < 0.1 * speed
