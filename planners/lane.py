@@ -1,5 +1,6 @@
 """A small planner whose every parameter has a gradient: the subject of analyses and notebooks."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -12,6 +13,7 @@ from odyssey_jax.rules import EGO_WIDTH_M, IdmRules
 from odyssey_jax.scene.types import Light
 from odyssey_jax.traffic import idm
 from odyssey_jax.world.interfaces import Plan
+from odyssey_jax.xla import index_of_min, stored
 from planners.tracking import arc, hastened
 
 POINTS = 30  # of a lane, which is 60 m
@@ -39,7 +41,7 @@ class LaneFollower(Planner):
     inputs = ("actors", "signals", "route_lanes")
 
     def plan(self, memory: None, obs: Observation) -> tuple[None, Plan]:
-        lane = _best_lane(obs)
+        lane = stored(_best_lane(obs))
         x, y, heading = lane.T
         metres = GUIDE_STEP_M * jnp.arange(POINTS)
         aim = [
@@ -86,7 +88,7 @@ def _obstacles(obs: Observation, lane: Float[Array, "points 3"]) -> tuple[Values
 
 def _locate(lane: Float[Array, "points 3"], xy: Float[Array, "n 2"]) -> tuple[Values, Values, Values]:
     """Along the lane, to its left, and its heading there."""
-    index = jnp.argmin((xy[:, :1] - lane[None, :, 0]) ** 2 + (xy[:, 1:] - lane[None, :, 1]) ** 2, axis=1)
+    index = jax.vmap(index_of_min)((xy[:, :1] - lane[None, :, 0]) ** 2 + (xy[:, 1:] - lane[None, :, 1]) ** 2)
     x, y, heading = lane[index].T
     along, aside = into_axes(xy[:, 0] - x, xy[:, 1] - y, jnp.cos(heading), jnp.sin(heading))
     return GUIDE_STEP_M * index + along, aside, heading
