@@ -80,9 +80,9 @@ class Simulator:
         self._rows = jax.device_put(saved)._replace(recorded=self.rows.recorded)
 
     def stop(self, rows: Int[np.ndarray, " _"]) -> None:
-        """End the episodes of some rows where they are."""
+        """End the episodes of some rows where they are. One that has ended keeps its reason."""
         status = np.array(self.rows.status)
-        status[rows, 0] = End.TIME_LIMIT
+        status[rows[status[rows, 0] == End.RUNNING], 0] = End.TIME_LIMIT
         self._rows = self.rows._replace(status=jax.device_put(status))
 
     def ends(self) -> Int[np.ndarray, " rows"]:
