@@ -3,20 +3,24 @@
 Until its trigger a scripted actor changes nothing, and after it, it moves in closed form. So the planner's
 drive without the hazard, its `Approach`, gives each variant's whole motion. The reference driver follows that
 drive, and brakes to a stop a reaction time after the latest of three moments: the actor begins its manoeuvre,
-it comes out from behind a parked actor, and the collision is `NOTICE_S` away.
+it comes out from behind a parked actor, and the collision is `NOTICE_S` away. Like the planner, it
+cannot brake during the warm-up.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, WARMUP_TICKS
-from odyssey_jax.scene.script import NEVER_S, Parameters, motion, on_path, trigger_margin
+from odyssey_jax.scene.script import NEVER_S, Motion, Parameters, motion, on_path, trigger_margin
+from odyssey_jax.scene.types import ActorKind
 from odyssey_jax.world.scripts import Scripts
 
 NOTICE_S, REACTION_S, BRAKING_MPS2 = 3.0, 0.75, 6.0
 MARGIN_M = 0.3  # that the reference driver must keep
+SWERVE_MPS2, SWERVE_RADIUS_M = 4.0, 5.0  # of a vehicle that moves sideways
 _AT_ONCE = 16_384  # variants times ticks, which then stay in the processor's cache
 
 Variants = Float[np.ndarray, "variants 14"]  # the fields of `Parameters`
@@ -39,70 +43,115 @@ class Approach(NamedTuple):
 
     def trigger_ticks(self, variants: Variants, slack_m: float = 0.0) -> Int[np.ndarray, " variants"]:
         """The first tick on which each is within some slack of its trigger, or else the number of ticks."""
-        return _first(self.margins(variants) <= slack_m)
-
-
-class Forecast(NamedTuple):
-    """The least gaps between each variant's actor and two drivers [m]. A touch is 0 or less."""
-
-    heedless_m: Float[np.ndarray, " variants"]  # who drives as if the actor were not there
-    reference_m: Float[np.ndarray, " variants"]  # who brakes, if the heedless one comes within the margin
-
-    @property
-    def avoidable(self) -> Bool[np.ndarray, " variants"]:
-        """Whether the reference driver stays clear."""
-        return self.reference_m > MARGIN_M
+        return first_true(self.margins(variants) <= slack_m)
 
 
 class _Box(NamedTuple):
+    """Any number of them."""
+
     centre: Any  # these two are complex
     axis: Any
     length: Any
     width: Any
 
 
-def forecast(approach: Approach, scripts: Scripts, slot: int, variants: Variants) -> Forecast:
-    """Of the actor in one slot, up to the end of the approach. `scripts` are on the host."""
+class Encounters:
+    """Some variants on each tick of a part of an approach, which begins at the tick `first`.
+
+    `heedless` is the ego as it drives without the actor, and `touch` the tick on which it touches the actor,
+    or else is nearest. `heedless_m` is its least gap, and `reference_m` that of the reference driver, who
+    brakes only if the heedless one comes within the margin. Ticks count from `first`.
+    """
+
+    def __init__(
+        self, approach: Approach, first: int, scripts: Scripts, slot: int, variants: Variants
+    ) -> None:
+        self.approach, self._given = approach, Parameters(*variants.T[..., None])
+        self._waits, self._kind = scripts.waits[slot], scripts.kind[slot]
+        self._handover = max(WARMUP_TICKS - first, 0)  # no driver can brake before it has the wheel
+        self.ticks = ticks = np.arange(len(approach.x), dtype=np.float32)
+        self.trigger = trigger = _trigger(approach.margins(variants))[:, None]
+        speed = np.interp(trigger, ticks, approach.speed).astype(np.float32)
+        self._motion, self.actor = _actor(
+            scripts, slot, self._given, DT * np.maximum(ticks - trigger, 0), speed
+        )
+        self.counts = (self._waits | (ticks >= trigger)) & (ticks >= self._handover)
+        self._parked = list(_parked(scripts, slot))
+        poses = approach.x + 1j * approach.y, np.exp(1j * approach.heading)
+        self.heedless = _Box(*(part.astype(np.complex64) for part in poses), EGO_LENGTH_M, EGO_WIDTH_M)
+        self.driven_m = np.cumsum(np.abs(np.diff(poses[0], prepend=poses[0][0])))
+        gaps = self._gaps(self.heedless)
+        self.heedless_m = gaps.min(axis=1)
+        self.touch = np.where(self.heedless_m <= 0, first_true(gaps <= 0), gaps.argmin(axis=1))
+        self.reference_m = np.where(self.heedless_m > MARGIN_M, self.heedless_m, self._reference_m())
+
+    def least_gap(self, tick: Any, decel_mps2: float) -> Float[np.ndarray, " variants"]:
+        """To a driver who follows the approach, and brakes to a stop from a tick of each variant on."""
+        driven, tick = self.driven_m, np.clip(tick, self._handover, self.ticks[-1]).astype(int)[:, None]
+        speed = self.approach.speed[tick]
+        time_s = np.clip(DT * (self.ticks - tick), 0, speed / decel_mps2)
+        arcs = np.minimum(driven, driven[tick] + speed * time_s - decel_mps2 * time_s**2 / 2)
+        centre, axis = (np.interp(arcs, driven, part).astype(np.complex64) for part in self.heedless[:2])
+        return self._gaps(self.heedless._replace(centre=centre, axis=axis)).min(axis=1)
+
+    def plausible(self) -> Bool[np.ndarray, " variants"]:
+        """Whether it swerves no harder than a vehicle can, and passes through no parked scripted actor."""
+        arc, speed, _, slope = np.broadcast_arrays(*self._motion)
+        bend = np.abs(np.diff(np.arctan(slope))) / np.maximum(np.diff(arc), 0.01)
+        sharp = (bend * SWERVE_RADIUS_M > 1) | (bend * speed[:, 1:] ** 2 > SWERVE_MPS2)
+        flawed = sharp.any(axis=1) & (self._kind == ActorKind.VEHICLE)
+        for parked in self._parked:
+            flawed |= np.any(self.counts & (_gap(self.actor, parked) < 0), axis=1)
+        return ~flawed
+
+    def _gaps(self, ego: _Box) -> Float[np.ndarray, "variants ticks"]:
+        return np.where(self.counts, _gap(ego, self.actor), np.inf)
+
+    def _reference_m(self) -> Float[np.ndarray, " variants"]:
+        """The reference driver's least gap, if it brakes."""
+        given, touch = self._given, self.touch[:, None]
+        begins_s = np.minimum(given.brake_s, np.where(given.shift_m != 0, given.shift_s, NEVER_S))
+        begins_s = np.where((begins_s < NEVER_S) & (not self._waits), begins_s, 0)
+        noticed = np.ceil(np.maximum(self.trigger + begins_s / DT, touch - NOTICE_S / DT))[:, 0]
+        hidden = self._is_hidden() & (self.ticks <= touch)
+        seen = np.maximum(noticed, np.max(hidden * (self.ticks + 1), axis=1))
+        return self.least_gap(seen + np.ceil(REACTION_S / DT), BRAKING_MPS2)
+
+    def _is_hidden(self) -> Bool[np.ndarray, "variants ticks"]:
+        """Whether the line of sight crosses a parked scripted actor."""
+        eye, target = self.heedless.centre, self.actor.centre
+        hidden = np.zeros(target.shape, bool)
+        for parked in self._parked:
+            length = np.maximum(np.abs(target - eye), 1e-6)
+            hidden |= _gap(_Box((eye + target) / 2, (target - eye) / length, length, 0.0), parked) <= 0
+        return hidden
+
+
+def encounters(approach: Approach, scripts: Scripts, slot: int, variants: Variants) -> Iterator[Encounters]:
+    """Of the actor in one slot, for a few variants at a time. `scripts` are on the host."""
     first = max(min(approach.trigger_ticks(variants).min() - 1, len(approach.x) - 1), 0)
     approach = Approach(*(column[first:] for column in approach))
     scripts = scripts.replace(steps=np.asarray(scripts.steps, np.float32))
-    drives, count = _drives(approach), max(_AT_ONCE // len(approach.x), 1)
-    parts = np.split(variants.astype(np.float32), range(count, len(variants), count))
-    return Forecast(*np.hstack([_gaps(approach, drives, first, scripts, slot, part) for part in parts]))
+    count = max(_AT_ONCE // len(approach.x), 1)
+    for part in np.split(variants.astype(np.float32), range(count, len(variants), count)):
+        yield Encounters(approach, first, scripts, slot, part)
 
 
-def _gaps(
-    approach: Approach, drives: _Box, first: int, scripts: Scripts, slot: int, variants: Variants
-) -> Float[np.ndarray, "2 variants"]:
-    """Ticks count from the one on which this part of the approach begins, which is `first`."""
-    ticks, given = np.arange(len(approach.x), dtype=np.float32), Parameters(*variants.T[..., None])
-    trigger = _trigger(approach.margins(variants))[:, None]
-    speed = np.interp(trigger, ticks, approach.speed).astype(np.float32)
-    actor = _actor(scripts, slot, given, DT * np.maximum(ticks - trigger, 0), speed)
-    counts = (scripts.waits[slot] | (ticks >= trigger)) & (first + ticks >= WARMUP_TICKS)
-
-    def gaps(braking: Any) -> Float[np.ndarray, "variants ticks"]:
-        ego = drives._replace(centre=drives.centre[braking], axis=drives.axis[braking])
-        return np.where(counts, _gap(ego, actor), np.inf)
-
-    heedless = gaps(-1)
-    touch = np.where(heedless.min(axis=1) <= 0, _first(heedless <= 0), heedless.argmin(axis=1))
-    begins_s = np.where(given.brake_s < NEVER_S, given.brake_s, given.shift_s * (given.shift_m != 0))
-    noticed = np.ceil(np.maximum(trigger + begins_s / DT, touch[:, None] - NOTICE_S / DT))
-    hidden = _is_hidden(scripts, slot, drives.centre[-1], actor.centre) & (ticks <= touch[:, None])
-    seen = np.maximum(noticed[:, 0], np.max(hidden * (ticks + 1), axis=1))
-    braking = np.minimum(seen + np.ceil(REACTION_S / DT), ticks[-1]).astype(int)
-    least = heedless.min(axis=1)
-    return np.array([least, np.where(least > MARGIN_M, least, gaps(braking).min(axis=1))])
+def avoidable(
+    approach: Approach, scripts: Scripts, slot: int, variants: Variants
+) -> Bool[np.ndarray, " variants"]:
+    """Whether the reference driver stays clear of each, up to the end of the approach."""
+    return np.hstack([part.reference_m for part in encounters(approach, scripts, slot, variants)]) > MARGIN_M
 
 
-def _first(flags: Bool[np.ndarray, "variants ticks"]) -> Int[np.ndarray, " variants"]:
+def first_true(flags: Bool[np.ndarray, "variants ticks"]) -> Int[np.ndarray, " variants"]:
+    """The tick, or else the number of ticks."""
     return np.where(flags.any(axis=1), flags.argmax(axis=1), flags.shape[1])
 
 
 def _trigger(margins: Float[np.ndarray, "variants ticks"]) -> Float[np.ndarray, " variants"]:
     """In ticks, and between two of them, as in `traffic/scripted.py`."""
-    tick, rows = _first(margins <= 0), np.arange(len(margins))
+    tick, rows = first_true(margins <= 0), np.arange(len(margins))
     now, before = (margins[rows, np.clip(at, 0, margins.shape[1] - 1)] for at in (tick, tick - 1))
     crossed = (now <= 0) & (before > 0)
     return (
@@ -110,17 +159,9 @@ def _trigger(margins: Float[np.ndarray, "variants ticks"]) -> Float[np.ndarray, 
     ).astype(np.float32)
 
 
-def _drives(approach: Approach) -> _Box:
-    """The ego on each tick (columns), if it brakes from each tick on (rows). The last row never brakes."""
-    centre, ticks = approach.x + 1j * approach.y, np.arange(len(approach.x))
-    driven, speed = np.cumsum(np.abs(np.diff(centre, prepend=centre[0]))), approach.speed[:, None]
-    time_s = np.clip(DT * (ticks - ticks[:, None]), 0, speed / BRAKING_MPS2)
-    arcs = np.minimum(driven, driven[:, None] + speed * time_s - BRAKING_MPS2 * time_s**2 / 2)
-    axis = np.interp(arcs, driven, np.exp(1j * approach.heading)).astype(np.complex64)
-    return _Box(np.interp(arcs, driven, centre).astype(np.complex64), axis, EGO_LENGTH_M, EGO_WIDTH_M)
-
-
-def _actor(scripts: Scripts, slot: int, given: Parameters, time_s: Any, ego_speed: Any) -> _Box:
+def _actor(
+    scripts: Scripts, slot: int, given: Parameters, time_s: Any, ego_speed: Any
+) -> tuple[Motion, _Box]:
     count, step_m = int(scripts.step_count[slot]), float(scripts.step_m[slot])
     waits, start_m = scripts.waits[slot], float(scripts.start_m[slot])
     now = motion(given, waits, start_m, count * step_m, time_s, ego_speed, np)
@@ -129,24 +170,16 @@ def _actor(scripts: Scripts, slot: int, given: Parameters, time_s: Any, ego_spee
     centre, axis = (
         np.reshape(z, np.shape(now.arc)) for z in (x + 1j * y, np.cos(heading) + 1j * np.sin(heading))
     )
-    return _Box(centre, axis, *scripts.size[:, slot].tolist())
+    return now, _Box(centre, axis, *scripts.size[:, slot].tolist())
 
 
-def _is_hidden(scripts: Scripts, slot: int, eye: Any, target: Any) -> Bool[np.ndarray, "variants ticks"]:
-    """Whether the line of sight crosses another scripted actor that stands there throughout."""
-    own, hidden = Parameters(*scripts.parameters), np.zeros(target.shape, bool)
+def _parked(scripts: Scripts, slot: int) -> Iterator[_Box]:
+    """The other scripted actors that stand throughout."""
+    own, zero = Parameters(*scripts.parameters), np.float32(0)
     for other in np.flatnonzero(scripts.waits & (own.speed_mps == 0) & (own.speed_share == 0)).tolist():
         if other != slot:
-            parked = _actor(
-                scripts,
-                other,
-                Parameters(*scripts.parameters[:, other].astype(np.float32)),
-                np.float32(0),
-                np.float32(0),
-            )
-            length = np.maximum(np.abs(target - eye), 1e-6)
-            hidden |= _gap(_Box((eye + target) / 2, (target - eye) / length, length, 0.0), parked) <= 0
-    return hidden
+            given = Parameters(*scripts.parameters[:, other].astype(np.float32))
+            yield _actor(scripts, other, given, zero, zero)[1]
 
 
 def _gap(a: _Box, b: _Box) -> Float[np.ndarray, "..."]:

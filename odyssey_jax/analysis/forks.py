@@ -7,6 +7,7 @@ on from the last save before its trigger, so each of its ticks is that of its wh
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,9 +36,12 @@ from odyssey_jax.xla import single_precision
 
 AFTER_TICKS = 80  # for which an approach goes on, once the ego's front is at the meeting place
 _SAVE_TICKS = 5
+_LOOK_TICKS = 10  # between the looks for a collision in a hurried batch
 _TOGETHER = 16  # approaches, whose saves are all held at once
 _SLACK_M = 0.01  # far more than the host's and the device's margins differ
 _OUT_OF_REACH = dict.fromkeys(("trigger_s", "trigger_m"), np.array([-1e9]))
+
+_log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Case)
@@ -66,9 +70,22 @@ class Forks:
         """It ends with the episode, or `AFTER_TICKS` past the meeting place."""
         return self._sized(lambda: self._approaches[case])
 
-    def drive(self, case: Case, variants: Variants, ticks: int | Int[np.ndarray, " variants"]) -> list[Met]:
-        """Each variant so many ticks after its trigger, or at the end of its episode."""
-        return self._sized(lambda: self._drive(case, variants, np.broadcast_to(ticks, len(variants))))
+    def drive(
+        self,
+        case: Case,
+        variants: Variants,
+        ticks: int | Int[np.ndarray, " variants"],
+        *,
+        hurried: bool = False,
+    ) -> list[Met]:
+        """Each variant so many ticks after its trigger, or at the end of its episode.
+
+        A `hurried` batch ends soon after its first collision, and an actor that waits in another place jumps
+        there just before its trigger.
+        """
+        return self._sized(
+            lambda: self._drive(case, variants, np.broadcast_to(ticks, len(variants)), hurried)
+        )
 
     def close(self) -> None:
         """Release what the Policy holds."""
@@ -109,6 +126,7 @@ class Forks:
         meet_m, rows = np.array([case.scripts.meet_m[case.slot] for case in cases]), np.arange(len(cases))
         seen, last = [_seen(self._world.rows.carried, slots)], np.full(len(cases), np.inf)
         while (running := last >= len(seen)).any():
+            self._world.stop(rows[~running])
             for _ in range(_SAVE_TICKS):
                 self._step(episodes, running, first)
                 seen.append(_seen(self._world.rows.carried, slots))
@@ -122,6 +140,9 @@ class Forks:
             )
             if isinstance(self._policy, JaxPolicy):
                 self._saves.append(_Save(self._world.saved(rows), _taken(self._memory.rows, rows)))
+        for row in np.flatnonzero(self._world.ends()[rows] == End.MODEL_FAIL).tolist():
+            why = failure.reason if (failure := episodes[row].failure) else "its plan is not finite"
+            _log.warning("%s: the planner fails even without the hazard: %s", cases[row].name, why)
         x, y, heading, speed, ego_m, margin_m = np.transpose(jax.device_get(seen), (1, 2, 0))[:, rows]
         columns = x, y, heading, speed, (meet_m[:, None] - ego_m).astype(np.float32), margin_m == 0
         return [
@@ -129,10 +150,12 @@ class Forks:
             for row, case in enumerate(cases)
         ]
 
-    def _drive(self, case: Case, variants: Variants, ticks: Int[np.ndarray, " variants"]) -> list[Met]:
+    def _drive(
+        self, case: Case, variants: Variants, ticks: Int[np.ndarray, " variants"], hurried: bool
+    ) -> list[Met]:
         # The tick before a trigger is driven too, since the trigger's time is interpolated from its margin.
         latest = (self._approaches[case].trigger_ticks(variants, _SLACK_M) - 2) // _SAVE_TICKS
-        saves = np.clip(latest, 0, len(self._saves)) * _begins_alike(case, variants)
+        saves = np.clip(latest, 0, len(self._saves)) * (begins_alike(case, variants) | hurried)
 
         def run(chosen: Sequence[int]) -> list[Met]:
             episodes = [case.varied(variants[index]) for index in chosen]
@@ -140,7 +163,7 @@ class Forks:
                 first = self._fork(case, variants[chosen], saves[chosen])
             else:
                 first = self._start(episodes)
-            return self._window(episodes, first, ticks[chosen])
+            return self._window(episodes, first, ticks[chosen], hurried)
 
         found: dict[int, Met] = {}
         for indices in np.flatnonzero(saves == 0).tolist(), np.flatnonzero(saves).tolist():
@@ -171,7 +194,9 @@ class Forks:
         carried = self._world.rows.carried
         return _parameter_words(carried.tree, carried.leaves, carried.words.shape[1])
 
-    def _window(self, episodes: Sequence[Case], first: Any, ticks: Int[np.ndarray, " _"]) -> list[Met]:
+    def _window(
+        self, episodes: Sequence[Case], first: Any, ticks: Int[np.ndarray, " _"], hurried: bool
+    ) -> list[Met]:
         found: dict[int, Met] = {}
         running, case = np.ones(len(episodes), bool), episodes[0]
         while True:
@@ -179,13 +204,13 @@ class Forks:
             met = jax.device_get(_met(self._world.rows.carried, case.slot, case.track))
             met = take(met, slice(len(episodes)))._replace(end=end)
             begun = np.where(met.started_s < NEVER_S, np.ceil(met.started_s / DT - 1e-3).astype(int), tick)
-            left = (begun + ticks - tick) * (end == End.RUNNING)
+            left = (begun + ticks - tick) * (end == End.RUNNING) * (not (hurried and met.charged.any()))
             ended = np.flatnonzero(running & (left <= 0)).tolist()
             found |= {row: Met(*(part[row] for part in met)) for row in ended}
             if not (running := running & (left > 0)).any():
                 return [found[row] for row in range(len(episodes))]
             self._world.stop(np.setdiff1d(np.arange(self._world.width), np.flatnonzero(running)))
-            for _ in range(left[running].min()):
+            for _ in range(min(left[running].min(), _LOOK_TICKS if hurried else np.inf)):
                 self._step(episodes, running, first)
                 first = None
             if self._aborted(episodes):
@@ -229,7 +254,7 @@ def forked(
         yield from served(group)
 
 
-def _begins_alike(case: Case, variants: Variants) -> Bool[np.ndarray, " variants"]:
+def begins_alike(case: Case, variants: Variants) -> Bool[np.ndarray, " variants"]:
     """Whether each is like the scene's own actor until its trigger."""
     own, given = Parameters(*case.variants({}).T), Parameters(*variants.T)
     back_m = given.speed_mps * given.arrival_s, own.speed_mps * own.arrival_s

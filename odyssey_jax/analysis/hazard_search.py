@@ -1,7 +1,7 @@
 """`falsify` for scenes with hazards: search each, confirm each find in a whole episode, and save it."""
 
 import logging
-import operator
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 
 from odyssey_jax.analysis.forks import forked
-from odyssey_jax.analysis.search import Problem, Ranges, search
+from odyssey_jax.analysis.ranges import Ranges, checked_ranges, ranges_of
+from odyssey_jax.analysis.search import Problem, search
 from odyssey_jax.analysis.variants import Case, Met
 from odyssey_jax.campaign.episodes import episode_key
 from odyssey_jax.campaign.loading import Loader, Prepared
 from odyssey_jax.campaign.records import DECIMALS
 from odyssey_jax.campaign.scene_list import Entry, list_scenes
 from odyssey_jax.editing.actors import set_parameters
-from odyssey_jax.editing.hazards import HAZARDS
 from odyssey_jax.engine.failures import Failure
 from odyssey_jax.engine.policy import Policy
 from odyssey_jax.engine.pool import drive
@@ -26,8 +26,7 @@ from odyssey_jax.engine.simulator import is_reactive
 from odyssey_jax.errors import InputError, first_few
 from odyssey_jax.rules import Rules
 from odyssey_jax.scene.file import SUFFIX, file_name, save_scene
-from odyssey_jax.scene.script import AT_ONCE_M, PARAMETERS
-from odyssey_jax.scene.validation import check_parameters
+from odyssey_jax.scene.script import Parameters
 from odyssey_jax.world.interfaces import Traffic
 from odyssey_jax.world.state import End
 
@@ -55,6 +54,11 @@ class Hazard(Case):
 
     entry: Entry
     row: dict[str, Any]
+
+    def ranges(self, given: Ranges) -> Ranges:
+        """Of all its parameters. `given` ones overrule its own."""
+        own = Parameters(*self.variants({})[0])
+        return ranges_of(self.row["hazard"], own, given, waits=bool(self.scripts.waits[self.slot]))
 
 
 @dataclass(frozen=True)
@@ -90,17 +94,18 @@ class HazardSearch:
 
     def run(self, hazards: Sequence[Hazard], ranges: Ranges, variants: int, out: Path | None) -> pd.DataFrame:
         """A row for each."""
-        if not 1 <= operator.index(variants) <= MAX_VARIANTS:
-            raise InputError(f"a search drives 1 to {MAX_VARIANTS:,} variants, not {variants}")
+        if not isinstance(variants, numbers.Integral) or not 1 <= variants <= MAX_VARIANTS:
+            raise InputError(f"a search drives 1 to {MAX_VARIANTS:,} variants, not {variants!r}")
         if out is not None and out.exists() and not out.is_dir():
             raise InputError(f"{out}: this is a file, not a folder")
-        given = _checked(ranges)
-        spaces = {hazard: ranges_of(hazard, given) for hazard in hazards}
+        given = checked_ranges(ranges)
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)  # now, so that no search is lost for want of it
 
         def finds() -> Iterator[Hazard]:
             loader = Loader(self.rules, self.policy.inputs)
             for hazard, forks in forked(self.policy, hazards, self.traffic, self.width):
-                problem, row = Problem(forks, hazard, spaces[hazard]), hazard.row
+                problem, row = Problem(forks, hazard, hazard.ranges(given)), hazard.row
                 result = search(problem, np.random.default_rng([*hazard.key, hazard.track]), variants)
                 row |= {"falsified": False, "clearance_m": result.clearance_m, "variants": problem.drives}
                 if result.point is not None:
@@ -127,6 +132,8 @@ class HazardSearch:
                 continue
             score = 0.0 if met.end == End.MODEL_FAIL else round(driven.score.RouteDS.item(), DECIMALS)
             row |= {"impact_mps": outcome["impact_mps"], "RouteDS": score, "file": out and _saved(find, out)}
+        if idle := [f"{one.name}/{one.row['actor']}" for one in hazards if not one.row["variants"]]:
+            _log.warning("Not searched, as never reached or with no fair variant: %s", first_few(idle))
         table = pd.DataFrame([hazard.row for hazard in hazards], columns=COLUMNS)
         return table.assign(partial=[not hazard.legend.has_lane_map for hazard in hazards])
 
@@ -150,29 +157,6 @@ class HazardSearch:
             entry=entry,
             row=row,
         )
-
-
-def ranges_of(hazard: Hazard, given: Ranges) -> Ranges:
-    """A ready hazard's own, or else 0.5 to 1.5 times each value that was set. `given` overrule them."""
-    if hazard.row["hazard"] in HAZARDS:
-        return {**HAZARDS[hazard.row["hazard"]].ranges, **given}
-    own = {
-        name: tuple(np.clip(sorted([value / 2, 1.5 * value]), one.low, one.high))
-        for (name, one), value in zip(PARAMETERS.items(), hazard.variants({})[0].tolist(), strict=True)
-        if value not in (one.default, 0, AT_ONCE_M)
-    }
-    if not own and not given:
-        raise InputError(f"{hazard.name}: no parameter of {hazard.row['actor']!r} was set, so give `ranges`")
-    return {**own, **given}
-
-
-def _checked(ranges: Any) -> Ranges:
-    try:
-        ends = [{name: (low, high)[end] for name, (low, high) in ranges.items()} for end in (0, 1)]
-    except (AttributeError, TypeError, ValueError):
-        raise InputError(f'ranges are a dict such as {{"speed_mps": (1, 3)}}, not {ranges!r}') from None
-    low, high = map(check_parameters, ends)
-    return {name: (min(low[name], high[name]), max(low[name], high[name])) for name in ranges}
 
 
 def _saved(find: Hazard, out: Path) -> str:

@@ -11,7 +11,7 @@ import jax
 import pandas as pd
 from jaxtyping import Array, Float
 
-from odyssey_jax.analysis.avoidance import forecast
+from odyssey_jax.analysis.avoidance import avoidable
 from odyssey_jax.analysis.forks import forked
 from odyssey_jax.analysis.grids import Axes, Grid, check_leaves
 from odyssey_jax.analysis.settings import with_values
@@ -163,7 +163,7 @@ class Sweep:
         """A job for each variant of the actor. With a window, it has been driven."""
         for job, forks in forked(policy, jobs, self.traffic, width):
             variants = job.variants(axes.parameters())
-            avoidable = forecast(forks.approach(job), job.scripts, job.slot or 0, variants).avoidable
+            can_avoid = avoidable(forks.approach(job), job.scripts, job.slot or 0, variants)
             met: list[Met] = []
             if self.window_s and not job.legend.unscorable:
                 met = forks.drive(job, variants, max(round(self.window_s / DT), 1))
@@ -171,7 +171,7 @@ class Sweep:
                 one = job.varied(variants[index])
                 one.order, one.about = (
                     (*job.order, index),
-                    job.about | point | {"avoidable": avoidable[index]},
+                    job.about | point | {"avoidable": can_avoid[index]},
                 )
                 if met:
                     one.about |= _outcome(one, met[index]) | {"end": End(met[index].end).name.lower()}
