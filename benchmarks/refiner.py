@@ -16,6 +16,7 @@ import odyssey_jax as oj
 from odyssey_jax.campaign.frames import logged_frames
 from render_bridge import SplatSensor
 from render_bridge.fixer import Fixer, train_refiner
+from render_bridge.fixer.pairs.gap import clear_of_tests
 from render_bridge.fixer.pairs.index import SHARES, Pair, read_pairs
 from render_bridge.fixer.training.scoring import Refine, scores
 
@@ -68,7 +69,7 @@ def speed(street: tyro.conf.Positional[Path], *, weights: Path, camera: str, sca
 
 
 def _pairs(folders: Sequence[Path]) -> list[Pair]:
-    return [pair for folder in folders for pair in read_pairs(folder)]
+    return clear_of_tests([pair for folder in folders for pair in read_pairs(folder)])
 
 
 def _trained(pairs: Sequence[Pair], steps: int, gram_weight: float | None = None) -> Fixer:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from odyssey_jax.errors import InputError
 from odyssey_jax.generate.procedural import procedural_scene
 from render_bridge.fixer import make_pairs
 from render_bridge.fixer.pairs import index
-from render_bridge.fixer.pairs.degradations import exposed_as, shows_too_little
+from render_bridge.fixer.pairs.degradations import Degradations, exposed_as, shows_too_little
+from render_bridge.fixer.pairs.gap import clear_of_tests
 from render_bridge.fixer.pairs.plan import Choices, plans, unseen_cameras
+from render_bridge.fixer.training.run import _listed
 from render_bridge.logs import Lens, Photo, SensorLog
 from render_bridge.logs.poses import upright
 from render_bridge.quality import psnr
@@ -61,6 +64,14 @@ def test_the_test_is_the_end_of_the_road_and_a_gap_parts_it_from_training():
     assert frames([log], index.CYCLE, test_share=0) == [list(range(30))]
 
 
+@pytest.mark.parametrize(("first", "every"), [(1, 2), (0, 4), (2, 4)])
+def test_a_fourth_of_the_tests_photographs_is_held_out_whichever_frames_have_one(first, every):
+    log = drive(np.arange(160.0))
+    log = dataclasses.replace(log, photos=log.photos[first::every])
+    (held_out,), (test,) = frames([log], index.HELD_OUT), frames([log], index.ASIDE)
+    assert len(held_out) == len(test) / 4 and set(np.diff(held_out)) == {4 * every}
+
+
 def test_a_place_that_the_drive_passes_twice_is_not_trained_on():
     there_and_back = drive(np.r_[0:100:10, 100:-1:-10])
     assert frames([there_and_back], index.CYCLE) == [list(range(7, 14))]  # the test is from 40 m back to 0
@@ -71,6 +82,42 @@ def test_a_test_log_keeps_others_off_its_road_if_they_share_a_map(origin, traine
     logs = [drive(origin + np.r_[0:100:10], "a"), drive(origin + np.r_[50:150:10], "b")]
     assert frames(logs, index.CYCLE, test_logs=("b",)) == [list(trained), []]
     assert frames(logs, index.ASIDE, test_logs=("b",)) == [[], list(range(10))]
+
+
+@pytest.fixture
+def unfitted(monkeypatch):
+    """`make_pairs`, with grey images in the place of fits."""
+
+    def first_fit(fits):
+        for kind, photos in fits.plan.photos.items():
+            for pair in (fits._pair(kind, photo) for photo in photos):
+                for file in pair.rendering, pair.photograph:
+                    index.write_png(file, np.full((32, 32, 3), 128, np.uint8))
+
+    monkeypatch.setattr(Degradations, "first_fit", first_fit)
+    monkeypatch.setattr(Degradations, "cycle", lambda fits: None)
+    monkeypatch.setattr("render_bridge.fixer.pairs.run._checked", lambda log, scale: log)
+    return functools.partial(make_pairs, frame_share=1, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "origin", "left_out"), [("a", 0, range(6, 13)), ("b", 600_000, range(6, 13)), ("b", 0, ())]
+)
+def test_no_folder_trains_on_the_test_of_another(unfitted, tmp_path, name, origin, left_out):
+    """The first has its test from 80 to 100 m, and the second is of the same log, map, or neither."""
+    first = unfitted([drive(origin + np.r_[0:200:10], "a")], tmp_path / "first", frames=slice(11))
+    second = unfitted([drive(origin + np.r_[0:200:10], name)], tmp_path / "second", test_share=0)
+    assert clear_of_tests(first + second) == first + [pair for pair in second if pair.frame not in left_out]
+    assert _listed([tmp_path / "first", tmp_path / "second"]) == clear_of_tests(first + second)
+
+
+def test_overwriting_leaves_nothing_of_a_log_that_is_dropped_so_it_can_come_back(unfitted, tmp_path):
+    logs = [drive(np.r_[0:100:10], name) for name in "ab"]
+    pairs = unfitted(logs, tmp_path)
+    for file in "b.gaussians.npz", "b.scene.npz", "cycle/front/.killed.part":
+        (tmp_path / "b" / file).touch()
+    unfitted(logs[:1], tmp_path, overwrite=True)
+    assert not (tmp_path / "b").exists() and unfitted(logs, tmp_path, overwrite=True) == pairs
 
 
 @pytest.mark.parametrize(

@@ -112,10 +112,11 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_weights(pairs, tmp_path, mo
     monkeypatch.setattr(loop, "SAVING_SHARE", np.inf)
     with pytest.raises(KeyboardInterrupt):
         train_refiner(pairs, tmp_path / "cut", steps=6)
+    (draft := tmp_path / "cut" / ".killed.part").touch()
     for _ in range(2):
         resumed = train_refiner(pairs, tmp_path / "cut", steps=6)
         assert steps == [0, 1, 2, 3, 3, 4, 5]
-    assert load_weights(resumed.weights).digest == load_weights(whole.weights).digest
+    assert load_weights(resumed.weights).digest == load_weights(whole.weights).digest and not draft.exists()
 
 
 def test_bad_input_is_refused_and_costs_no_file(pairs, tmp_path):
@@ -123,6 +124,8 @@ def test_bad_input_is_refused_and_costs_no_file(pairs, tmp_path):
     for options, cause in [
         ({"steps": 2}, "other settings"),
         ({"steps": 0, "overwrite": True}, "steps is positive"),
+        ({"steps": 1, "seed": 2**70}, "other settings"),
+        ({"seed": -1, "overwrite": True}, "seed is 0 or more"),
         ({"network": "fixer", "overwrite": True}, "`odyssey fixer` makes one"),
         ({"network": out / "refiner.safetensors", "overwrite": True}, "would be replaced"),
     ]:

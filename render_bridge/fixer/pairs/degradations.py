@@ -68,11 +68,10 @@ class Degradations:
         for kind, left_m in (HELD_OUT, 0.0), (ASIDE, ASIDE_M):
             for photo in self._missing(kind, photos[kind]):
                 self._write(kind, photo, painter.draw(photo, left_m=left_m))
-        save_gaussians(gaussians, self.out / log.name / f"{log.name}{SUFFIX}")
+        gaussians_file, scene_file = first_fit_files(self.out, log.name)
+        save_gaussians(gaussians, gaussians_file)
         if fit.scene is not None:
-            save_scene(
-                dataclasses.replace(fit.scene, name=log.name), self.out / log.name / file_name(log.name)
-            )
+            save_scene(dataclasses.replace(fit.scene, name=log.name), scene_file)
         if photos[CYCLE]:
             self._draw_side_path(fit, painter)
 
@@ -162,6 +161,11 @@ class Degradations:
                 write_png(pair.mask, mask[box])
             write_png(pair.photograph, (log.image(photo, scale) * mask[..., None])[box])
         write_png(pair.rendering, (rendering * mask[..., None])[box])
+
+
+def first_fit_files(out: Path, log: str) -> tuple[Path, Path]:
+    """Where its Gaussians and its Scene are kept."""
+    return out / log / f"{log}{SUFFIX}", out / log / file_name(log)
 
 
 def exposed_as(rendering: Pixels, photograph: Pixels, mask: Bool[np.ndarray, "height width"]) -> Pixels:

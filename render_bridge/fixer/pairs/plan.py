@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
-from scipy.spatial import KDTree
 
 from odyssey_jax.errors import InputError
+from render_bridge.fixer.pairs.gap import Drive
 from render_bridge.fixer.pairs.index import ASIDE, CROSS_REFERENCE, CYCLE, HELD_OUT, UNDER_TRAINED
 from render_bridge.logs import Photo, SensorLog, log_drive
 from render_bridge.reconstruct.settings import Settings
@@ -16,7 +16,6 @@ from render_bridge.reconstruct.settings import Settings
 HOLD_OUT = Settings(hold_out=4)  # of the test's frames, as in the paper's appendix E.1
 UNSEEN_YAW_DEG = 140.0  # roughly where the paper's CAM_L2 and CAM_R2 look, to either side
 YAW_STEP_DEG = 15.0  # cameras that differ by less count as looking the same way
-MAP_FRAME_M = 1000.0  # a drive that stays this far from its origin is taken to be in a map's coordinates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +45,14 @@ class Plan(NamedTuple):
     """The work on one log."""
 
     log: SensorLog
-    test: set[int]  # the frames of its test stretch
+    drive: Drive
     unseen: tuple[str, ...]  # the cameras of its cross-reference pairs
     photos: dict[str, list[Photo]]  # by the kind of pair
+
+    @property
+    def test(self) -> set[int]:
+        """The frames of its test stretch."""
+        return set(self.drive.frames[self.drive.test].tolist())
 
 
 def plans(logs: Sequence[SensorLog], choices: Choices) -> list[Plan]:
@@ -58,14 +62,11 @@ def plans(logs: Sequence[SensorLog], choices: Choices) -> list[Plan]:
         raise InputError(f"two logs are named {name!r}: give each once, or rename one")
     for name in (name for name in choices.test_logs if name not in names):
         raise InputError(f"the test log {name!r} is none of the logs: {', '.join(names)}")
-    places, tests = [log.lidar_to_world[:, :2, 3] for log in logs], [_test(log, choices) for log in logs]
-    on_map = [np.linalg.norm(place, axis=1).min() > MAP_FRAME_M for place in places]
-    made = []
-    for at, log in enumerate(logs):
-        alike = np.flatnonzero(on_map) if on_map[at] else [at]
-        tested = KDTree(np.concatenate([places[other][tests[other]] for other in alike]))
-        train = tested.query(places[at])[0] > choices.gap_m
-        made.append(_plan(log, set(log.frames[train].tolist()), set(log.frames[tests[at]].tolist()), choices))
+    drives = [Drive(log.name, log.frames, log.lidar_to_world[:, :2, 3], _test(log, choices)) for log in logs]
+    made = [
+        _plan(log, drive, drive.clear_of(drives, choices.gap_m), choices)
+        for log, drive in zip(logs, drives, strict=True)
+    ]
     if not any(plan.photos[CYCLE] for plan in made):
         raise InputError(
             f"every image is of the test, or within {choices.gap_m:g} m of it, so none is left to train on: "
@@ -98,7 +99,7 @@ def _test(log: SensorLog, choices: Choices) -> Bool[np.ndarray, " frames"]:
     return driven_m >= (1 - choices.test_share) * driven_m[-1]
 
 
-def _plan(log: SensorLog, train: set[int], test: set[int], choices: Choices) -> Plan:
+def _plan(log: SensorLog, drive: Drive, train: set[int], choices: Choices) -> Plan:
     unseen = unseen_cameras(log) if choices.unseen is None else choices.unseen
     log.select(cameras=unseen)  # which refuses a name that the log lacks
     if len(unseen) == len(log.cameras):
@@ -110,12 +111,15 @@ def _plan(log: SensorLog, train: set[int], test: set[int], choices: Choices) -> 
         chosen = set(random.permutation(shown)[: int(np.ceil(choices.frame_share * len(shown)))].tolist())
         return [photo for photo in photos if photo.frame in chosen]
 
-    trained = some(train)
+    trained, test = some(train), set(log.frames[drive.test].tolist())
+    # Only frames with a photograph count, or a camera that takes every other frame might have none held out.
+    tested = sorted(test.intersection(photo.frame for photo in log.photos))
+    held_out = {frame for at, frame in enumerate(tested) if HOLD_OUT.holds_out(tested[0] + at)}
     photos = {
         UNDER_TRAINED: trained,
         CYCLE: trained,
         CROSS_REFERENCE: some(train, [photo for photo in log.photos if photo.camera in unseen]),
-        HELD_OUT: [photo for photo in log.photos if photo.frame in test and HOLD_OUT.holds_out(photo.frame)],
+        HELD_OUT: [photo for photo in log.photos if photo.frame in held_out],
         ASIDE: some(test),
     }
-    return Plan(log, test, unseen, photos)
+    return Plan(log, drive, unseen, photos)

@@ -1,5 +1,6 @@
 """A whole folder of pairs: plan it, fit what is not fitted yet, and list the pairs."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -14,7 +15,7 @@ from odyssey_jax.errors import InputError, naming
 from odyssey_jax.files import DRAFTS, OVERWRITE, is_named, locked, write_file
 from odyssey_jax.sources.reading import warn
 from render_bridge.fixer.pairs import index
-from render_bridge.fixer.pairs.degradations import WORK, Degradations, shows_too_little
+from render_bridge.fixer.pairs.degradations import WORK, Degradations, first_fit_files, shows_too_little
 from render_bridge.fixer.pairs.index import CROSS_REFERENCE, CYCLE, NVIDIA_LIST, RECORD, Pair
 from render_bridge.fixer.pairs.plan import Choices, Plan, plans
 from render_bridge.logs import SensorLog, check_log, read_log
@@ -85,7 +86,7 @@ def make_pairs(
                     record["done"].append(name)
                     write_file(out / RECORD, json.dumps(record))
             shutil.rmtree(fits.work, ignore_errors=True)
-        return _finished(out, record)
+        return _finished(out, record | {"drives": [plan.drive.as_json() for plan in planned]})
 
 
 def _checked(log: SensorLog, scale: float) -> SensorLog:
@@ -131,15 +132,23 @@ def _begun(out: Path, record: dict[str, Any], overwrite: bool) -> dict[str, Any]
         return old
     if old:
         write_file(out / RECORD, json.dumps(old | {"done": [], "finished": False}))
-        stale = [
-            file
-            for pair in index.listed(Path(), old["pairs"])
-            for file in (pair.rendering, pair.photograph, pair.mask)
-        ]
-        stale += [file.relative_to(out) for name in old["logs"] for file in (out / name / WORK).glob("*")]
-        remove_files(out, [NVIDIA_LIST, *map(str, stale)])
+        _clear(out.resolve(), old)
     write_file(out / RECORD, json.dumps(record := record | {"done": []}))
     return record
+
+
+def _clear(out: Path, old: dict[str, Any]) -> None:
+    """Remove all that an earlier run wrote, with the folders that hold nothing else."""
+    pairs = index.listed(out, old["pairs"])
+    stale = [file for pair in pairs for file in (pair.rendering, pair.photograph, pair.mask)]
+    for log in old["logs"]:
+        stale += [*first_fit_files(out, log), *(out / log / WORK).glob("*"), *(out / log).rglob(DRAFTS)]
+    remove_files(out, [NVIDIA_LIST, *map(str, stale)])
+    folders = {out / log / WORK for log in old["logs"]} | {file.parent for file in stale}
+    within = {one for folder in folders for one in (folder, *folder.parents) if out in one.resolve().parents}
+    for folder in sorted(within, reverse=True):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _finished(out: Path, record: dict[str, Any]) -> list[Pair]:

@@ -48,7 +48,8 @@ class Job:
 
 
 def first_weights(start: Path | Small, seed: int) -> Weights:
-    return identity_weights(start, seed) if isinstance(start, Small) else load_weights(start)
+    """Any seed will do, though torch's have 64 bits."""
+    return identity_weights(start, seed % 2**64) if isinstance(start, Small) else load_weights(start)
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], list[list[float]]]:

@@ -15,10 +15,10 @@ import torch
 
 from odyssey_jax.errors import InputError
 from odyssey_jax.files import DRAFTS, OVERWRITE, locked, write_file
-from odyssey_jax.sources.reading import warn
 from render_bridge import quality
 from render_bridge.fixer.conversion import UNVERIFIED
 from render_bridge.fixer.network import RANDOM, Weights, default_weights, save_weights
+from render_bridge.fixer.pairs.gap import clear_of_tests
 from render_bridge.fixer.pairs.index import ASIDE, HELD_OUT, SHARES, Pair, read_pairs
 from render_bridge.fixer.refiner import Fixer
 from render_bridge.fixer.small import Small
@@ -91,7 +91,7 @@ def train_refiner(
     start = starts.get(network) or Path(network).absolute()
     if isinstance(start, Path) and start.resolve() == (out / WEIGHTS).resolve():
         raise InputError(f"{network} would be replaced by what is trained from it: write somewhere else")
-    first = loop.first_weights(start, max(seed, 0))
+    first = loop.first_weights(start, seed)
     given = {"steps": steps, "batch": batch, "learning_rate": learning_rate, "seed": seed}
     given |= {"lpips_weight": lpips_weight, "gram_weight": gram_weight}
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -125,11 +125,7 @@ def train_refiner(
 
 def _listed(sources: Sequence[PathLike | Pair]) -> list[Pair]:
     each = ([one] if isinstance(one, Pair) else read_pairs(Path(one).resolve()) for one in sources)
-    pairs = list(dict.fromkeys(pair for own in each for pair in own))
-    tested = {pair.log: pair.folder for pair in pairs if pair.kind not in SHARES}
-    for log in sorted({pair.log for pair in pairs if tested.get(pair.log, pair.folder) != pair.folder}):
-        warn(f"several folders have pairs of {log}, so the test of one may be trained on in another")
-    return pairs
+    return clear_of_tests(list(dict.fromkeys(pair for own in each for pair in own)))
 
 
 def _size(pair: Pair) -> tuple[int, int]:
@@ -151,12 +147,14 @@ def _begun(out: Path, record: dict[str, Any], overwrite: bool) -> bool:
         old = json.loads((out / RECORD).read_bytes())
     except (FileNotFoundError, ValueError):
         old = None
+    for draft in out.glob(DRAFTS):  # that of a checkpoint of Fixer has gigabytes
+        draft.unlink()
     if not overwrite and isinstance(old, dict) and old.get("format") == FORMAT:
         for key in (key for key in record if old.get(key) != record[key]):
             raise InputError(f"{out} holds a run with other {key}: {OVERWRITE}")
         return bool(old.get("finished")) and (out / WEIGHTS).exists() and (out / QUALITY).exists()
-    for file in filter(os.path.lexists, [*(out / name for name in _FILES), *out.glob(DRAFTS)]):
-        if not overwrite and file.name in _FILES:
+    for file in filter(os.path.lexists, (out / name for name in _FILES)):
+        if not overwrite:
             raise InputError(f"{file} exists, and is not of a refiner's training: {OVERWRITE}")
         file.unlink()
     write_file(out / RECORD, json.dumps(record, indent=1))
