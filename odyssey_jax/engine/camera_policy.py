@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, UInt8
+from jaxtyping import Array, Bool, Int, UInt8
 
 from odyssey_jax.engine.failures import Failure
 from odyssey_jax.engine.packing import Packed
@@ -26,6 +26,7 @@ class _Memory:
     inner: Any
     # The newest images are kept even without history: the sensor must not reuse their memory too soon.
     past: deque[Pictures]
+    began: Int[np.ndarray, " rows"]  # the tick of each episode's first images; a start midway is not at 0
     first: Pictures | None = None
     opened: dict[Episode, Any] = field(default_factory=dict)  # what the sensor's `open` returned
     shape: tuple[int, ...] = ()  # of the last plans
@@ -42,7 +43,7 @@ class CameraPolicy(Policy[_Memory]):
 
     def begin(self, width: int) -> _Memory:
         past = deque[Pictures](maxlen=max(self._cameras.history_ticks, default=0) + 1)
-        return _Memory(self._policy.begin(width), past, shape=self.plans_shape(width))
+        return _Memory(self._policy.begin(width), past, np.zeros(width, int), shape=self.plans_shape(width))
 
     def most_episodes(self, memory: _Memory, width: int) -> int:
         return self._policy.most_episodes(memory.inner, width)
@@ -96,8 +97,10 @@ class CameraPolicy(Policy[_Memory]):
             return fields
         if request.first is not None or memory.first is None:
             memory.first = images if memory.first is None else _where(request.first, images, memory.first)
+        if request.first is not None:
+            memory.began = np.where(request.first, snapshots.tick, memory.began)
         past = [memory.past[max(len(memory.past) - 1 - ago, 0)] for ago in cameras.history_ticks]
-        early = snapshots.tick[None] < np.array(cameras.history_ticks)[:, None]
+        early = (snapshots.tick - memory.began)[None] < np.array(cameras.history_ticks)[:, None]
         return fields | {"past_images": _history(early, memory.first, past)}
 
 

@@ -143,6 +143,30 @@ def test_random_starts_lie_all_along_the_log(scenes, tmp_path):
     assert np.ptp(rows["pose"][:, :2], axis=0).max() > 30
 
 
+class Remembering(Straight):
+    cameras = dataclasses.replace(CAMERAS, history_s=(2.0,))
+
+    def __init__(self):
+        super().__init__(inputs=("cameras",))
+        self._ticks = []  # of each episode: the tick that its past image shows, by the present one
+
+    def plan(self, memory, batch):
+        if batch.first[0]:
+            self._ticks.append({})
+        if batch.active[0]:
+            self._ticks[-1][int(batch.obs.tick[0])] = int(np.asarray(batch.obs.past_images)[0].flat[0])
+        return super().plan(memory, batch)
+
+
+@pytest.mark.slow
+def test_past_images_after_a_random_start_are_of_the_same_episode(scenes, tmp_path):
+    scene, driver = dataclasses.replace(scenes[2], tracks=()), Remembering()
+    record(scene, out=tmp_path, teacher=Straight(), driver=driver, random_starts=True, drives=5, duration_s=1)
+    assert len(driver._ticks) > 1
+    for shown in driver._ticks:
+        assert shown == {tick: max(tick - 20, min(shown)) for tick in shown}
+
+
 def test_an_episode_depends_on_its_seed_and_not_on_the_others(scenes, tmp_path):
     noisy = {"teacher": Straight(), "perturbation": Perturbation(share=0.5), "duration_s": 5, "cameras": None}
     record(scenes, out=tmp_path / "all", drives=2, **noisy)
