@@ -65,13 +65,29 @@ def read(paths: Paths, columns: str | Iterable[str] | None = None) -> dict[str, 
                 )
             arrays[name][start : start + len(values)] = values
         start += footer.num_rows
+    if "plan" in names and len(spacings := {_about(one).get("plan_dt") for one in footers} - {None}) > 1:
+        apart = " and ".join(f"{one:g} s" for one in sorted(spacings))
+        raise InputError(f"the poses of these plans are {apart} apart, so the plans cannot be read together")
     return arrays
+
+
+def check_fits(files: Iterable[Path], cameras: Sequence[str], plan_dt: float) -> None:
+    """Refuse episodes whose images or plans mean something else to a network, though their shapes may fit."""
+    for file in files:
+        footer = _footer(file)
+        own = [name.removeprefix(CAMERA) for name in _cameras(footer.schema.to_arrow_schema().names)]
+        if own != list(cameras):
+            raise InputError(
+                f"{file} has the cameras {','.join(own) or 'none'}, and the network reads {','.join(cameras)}"
+            )
+        if (spacing := _about(footer).get("plan_dt", plan_dt)) != plan_dt:
+            raise InputError(f"{file} has poses {spacing:g} s apart, and the network's are {plan_dt:g} s")
 
 
 def summary_of(file: Path) -> dict[str, Any]:
     """How many rows a file has, and how its episode ended."""
     footer = _footer(file)
-    return {"rows": footer.num_rows, "end": json.loads(footer.metadata[b"odyssey"])["end"]}
+    return {"rows": footer.num_rows, "end": _about(footer)["end"]}
 
 
 def _columns(file: Path, stored: Sequence[str], names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -102,8 +118,12 @@ def _footer(file: Path) -> pq.FileMetaData:
         footer = pq.read_metadata(file)
     if b"odyssey" not in (footer.metadata or {}):
         raise InputError(f"{file}: this is not an episode of a data set")
-    check_version(file, json.loads(footer.metadata[b"odyssey"])["format_version"])
+    check_version(file, _about(footer)["format_version"])
     return footer
+
+
+def _about(footer: pq.FileMetaData) -> dict[str, Any]:
+    return json.loads(footer.metadata[b"odyssey"])
 
 
 @contextlib.contextmanager

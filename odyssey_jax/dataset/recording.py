@@ -206,6 +206,7 @@ def _written(
     if not (samples := worth_keeping(driven.samples, clearance_m, run.sampling.thin_waits)):
         return Failure(EMPTY, f"it ended at tick {steps}, with no sample to keep")
     about = {"format_version": FORMAT_VERSION, "end": "duration" if driven.timed_out else end.name.lower()}
+    about |= {"plan_dt": float(run.planners["teacher"].plan_dt)}
     try:
         scene, key = spec.scene or spec.entry.load(), spec.episode
         write_episode(key.file(out), scene, samples, run.images, episode=key._asdict(), about=about)

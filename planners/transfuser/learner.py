@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Entry
 from odyssey_jax.dataset import Perturbation, episode_files, read, record
+from odyssey_jax.dataset.reading import check_fits
 from odyssey_jax.engine.sensor_choice import Rendering
 from odyssey_jax.errors import InputError
 from odyssey_jax.loops import take
@@ -53,6 +54,7 @@ class CameraLearner(Learner):
         self._files = episode_files(settings.datasets)
         self._recordings: list[Rows] = []
         if settings.datasets:
+            check_fits(self._files, self._config.cameras.names, self._type.plan_dt)
             first = take(read(self._files[:1], self._type.columns()), slice(1))
             jax.eval_shape(self.planner(self.begin()[0]).loss, first, jax.random.key(0))  # it may refuse
         else:

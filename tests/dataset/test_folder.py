@@ -13,6 +13,7 @@ from PIL import Image
 import odyssey_jax as oj
 from odyssey_jax.cli.main import main
 from odyssey_jax.dataset import episode_files, read, writing
+from odyssey_jax.dataset.reading import check_fits
 from odyssey_jax.files import locked
 from planners.route import RouteFollower
 from tests.dataset.stand_ins import CAMERAS, Clock, Straight, contents, record
@@ -157,6 +158,26 @@ def test_reading_names_what_is_wrong(scenes, copy, tmp_path):
     (copy / "dataset.json").write_text('{"format_version": 99}')
     with pytest.raises(oj.InputError, match="upgrade"):
         read(copy)
+
+
+class Hasty(Straight):
+    def plan(self, memory, batch):
+        return memory, super().plan(memory, batch)[1][:, :8]
+
+
+def test_plans_of_one_shape_and_another_spacing_are_not_mixed(scenes, plain, tmp_path):
+    record(scenes[0], out=tmp_path, teacher=Hasty(plan_dt=0.25), driver=Straight(), duration_s=1)
+    assert read(tmp_path, "plan")["plan"].shape == (2, 8, 3) and read([plain, tmp_path], "images")
+    with pytest.raises(oj.InputError, match=r"0\.25 s and 0\.5 s apart"):
+        read([plain, tmp_path], "plan")
+    check_fits(episode_files(plain), CAMERAS.names, 0.5)
+    with pytest.raises(oj.InputError, match=r"poses 0\.25 s apart"):
+        check_fits(episode_files([plain, tmp_path]), CAMERAS.names, 0.5)
+
+
+def test_a_network_is_not_trained_on_other_cameras(plain, capsys):
+    assert main(["train", "--planner", "ltf", "--dataset", str(plain), "--out", str(plain / "run")]) == 2
+    assert "has the cameras CAM_L0,CAM_F0, and the network reads" in capsys.readouterr().err
 
 
 def test_the_command(scenes, plain, tmp_path, capsys):
