@@ -32,7 +32,7 @@ from odyssey_jax.engine.sensor import Sensor
 from odyssey_jax.engine.sensor_choice import Rendering, sensor_for
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.episode.planner import Planner
-from odyssey_jax.episode.tick import as_traffic
+from odyssey_jax.episode.tick import as_modes
 from odyssey_jax.errors import InputError
 from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.report.gradients import Sensitivities
@@ -106,7 +106,7 @@ def evaluate(
         >>> results.runs[["scene", "react", "status"]].values.tolist(), results.final
         ([['town-0-0000', 'nr', 'complete']], True)
     """
-    modes = _modes(traffic)
+    modes = as_modes(traffic)
     config = RunConfig(
         planner, modes, as_rules(rules), operator.index(seed), width and operator.index(width), sensor
     )
@@ -181,7 +181,7 @@ def sweep(
     if not isinstance(grid, Mapping):
         raise InputError(f'a grid is a dict such as {{"penalty.red_light": [0.5, 0.7]}}, not {grid!r}')
     entries = list_scenes(BUNDLED if scenes is None else scenes)
-    options = _modes(traffic), as_rules(rules), operator.index(seed), window_s, sensor
+    options = as_modes(traffic), as_rules(rules), operator.index(seed), window_s, sensor
     return Sweep(grid, entries, *options).run(planners)
 
 
@@ -259,7 +259,7 @@ def falsify(
         entries, seed = list_scenes(BUNDLED if scenes is None else scenes), operator.index(seed)
         with opened(planner, seed) as found:
             policy = policy_for(found, sensor_for(found, sensor))
-            search = HazardSearch(policy, _modes(traffic), as_rules(rules), seed, default_width(found))
+            search = HazardSearch(policy, as_modes(traffic), as_rules(rules), seed, default_width(found))
             folder = None if out is None else Path(out)
             return _labelled(search.run(search.hazards(entries, names), ranges or {}, variants, folder))
     if ranges or out is not None or sensor is not None:
@@ -284,7 +284,7 @@ def _probes(
     planner: Planner, scenes: Any, traffic: Any, rules: Rules, seed: int, **options: Any
 ) -> Iterator[tuple[Scene, str, EpisodeGradient]]:
     keep_compilations()
-    entries, modes = list_scenes(BUNDLED if scenes is None else scenes), _modes(traffic)
+    entries, modes = list_scenes(BUNDLED if scenes is None else scenes), as_modes(traffic)
     if not entries or not modes:
         raise InputError("a gradient needs at least one scene and one kind of traffic")
     program = None
@@ -294,11 +294,3 @@ def _probes(
         for react, model in modes.items():
             key = random_key(episode_key(operator.index(seed), entry.name, react))
             yield scene, react, EpisodeGradient(planner, tables, rules, model, key, program, **options)
-
-
-def _modes(traffic: Any) -> dict[str, Traffic]:
-    kinds = traffic if type(traffic) in (list, tuple) else [traffic]
-    modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
-    if len(modes) < len(kinds):
-        raise InputError("two kinds of traffic have the same name; your own are named by their class")
-    return modes

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from odyssey_jax.cli.eval import parsed_shard
+from odyssey_jax.cli.options import Fixer, Gaussians, LookSeed, Schematic, parsed_shard
 from odyssey_jax.errors import InputError
 
 OFFSET_M, HEADING_RAD, SPEED = 1.2, 0.1, (0.2, 1.3)  # as in `Perturbation`, whose module loads JAX
@@ -34,10 +34,10 @@ def run(
     scale: float = 0.25,
     size: Annotated[tuple[int, int] | None, tyro.conf.arg(metavar="WIDTH HEIGHT")] = None,
     jpeg_quality: int | None = None,
-    gaussians: Path | None = None,
-    fixer: str | None = None,
-    look_seed: int | None = None,
-    schematic: tyro.conf.FlagCreatePairsOff[bool] = False,
+    gaussians: Gaussians = None,
+    fixer: Fixer = None,
+    look_seed: LookSeed = None,
+    schematic: Schematic = False,
     traffic: str = "nr",
     rules: str = "official",
     tag: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = (),
@@ -68,10 +68,6 @@ def run(
         scale: The images' size, as a share of 1920 x 1080 or of --size.
         size: For a reconstructed log's own cameras, the size of its photographs.
         jpeg_quality: Store images as JPEG of this quality. The default is PNG, which loses nothing.
-        gaussians: The folder of the scenes' reconstructions. The default is schematic.
-        fixer: off, or the backend that refines images. The default is torch, given weights and --gaussians.
-        look_seed: Give each schematic scene its own light, weather, colours and camera noise.
-        schematic: Give one of the benchmark's agents schematic images, in place of the benchmark's cameras.
         traffic: Traffic modes, separated by commas.
         rules: The preset of rules.
         tag: Keep only the scenes with this tag. It may be repeated.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
+from odyssey_jax.cli.options import Fixer, Gaussians, Jpeg, LookSeed, Schematic, parsed_shard
 from odyssey_jax.cli.report import add_report
 from odyssey_jax.errors import InputError, install_hint
 
@@ -35,11 +36,11 @@ def run(
     shard: Annotated[str, tyro.conf.arg(metavar="I/N")] = "1/1",
     gpus: str | None = None,
     ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None,
-    gaussians: Path | None = None,
-    fixer: str | None = None,
-    jpeg: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
-    schematic: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
-    look_seed: int | None = None,
+    gaussians: Gaussians = None,
+    fixer: Fixer = None,
+    jpeg: Jpeg = False,
+    schematic: Schematic = False,
+    look_seed: LookSeed = None,
     record: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
     max_steps: int | None = None,
     replan_ticks: int = 1,
@@ -64,12 +65,6 @@ def run(
         shard: Drive only the Ith of N parts of the scenes, counting from 1. `odyssey merge` joins them.
         gpus: The GPUs to use, such as 0,2. The default is all of them.
         ray: Spread the scenes over this Ray cluster. `local` starts one on this machine.
-        gaussians: For a camera planner, the folder of the scenes' reconstructions. The default is schematic.
-        fixer: off, the backend that refines images, a file of `odyssey fixer train`, or BACKEND:FILE.
-            The default is torch, given converted weights and --gaussians.
-        jpeg: Pass images through JPEG once, as the benchmark does.
-        schematic: Give one of the benchmark's agents schematic images, in place of the benchmark's cameras.
-        look_seed: Give each schematic scene its own light, weather, colours and camera noise.
         record: Write every tick's observation, images and plan into --out.
         max_steps: End each episode at this tick. With this or the next four, a run is not the benchmark's.
         replan_ticks: The controller takes only every Nth plan, and tracks it in between.
@@ -160,13 +155,6 @@ def conclude(results: "Results") -> int:
     for line in left_out(results.runs):
         print(line)
     return 0 if results.final else 1
-
-
-def parsed_shard(shard: str) -> tuple[int, int]:
-    """The two numbers of `--shard`."""
-    if not (part := re.fullmatch(r"(\d+)/(\d+)", shard)):
-        raise InputError(f"--shard is I/N, such as 1/4, not {shard!r}")
-    return int(part[1]), int(part[2])
 
 
 def visible_gpus(chosen: str, visible: str | None) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
+from odyssey_jax.cli.options import Fixer, Gaussians, Jpeg, Schematic
 from odyssey_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,10 +46,10 @@ def run(
     every: Annotated[float | None, tyro.conf.arg(metavar="SECONDS")] = None,
     seed: int = 0,
     images: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = (),
-    gaussians: Path | None = None,
-    fixer: str | None = None,
-    jpeg: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
-    schematic: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False,
+    gaussians: Gaussians = None,
+    fixer: Fixer = None,
+    jpeg: Jpeg = False,
+    schematic: Schematic = False,
 ) -> int:
     """Score a planner as NAVSIM does: on single 4 s plans, in one stage or two.
 
@@ -64,11 +65,6 @@ def run(
         every: The time between samples of a long scene. The default is 0.5 for one stage and 50 for two.
         seed: For the planner's random keys.
         images: For a camera planner on scenes from OpenScene, a folder of sensor_blobs. It may be repeated.
-        gaussians: Otherwise, the folder of the scenes' reconstructions. The default is schematic.
-        fixer: off, the backend that refines images, a file of `odyssey fixer train`, or BACKEND:FILE.
-            The default is torch, given converted weights and --gaussians.
-        jpeg: Pass rendered images through JPEG once.
-        schematic: Give one of the benchmark's agents schematic images, in place of the benchmark's cameras.
     """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a PyTorch planner shares the GPU
 

@@ -36,6 +36,7 @@ from odyssey_jax.engine.pool import EpisodeSpec, Outcome, drive
 from odyssey_jax.engine.sensor import Sensor
 from odyssey_jax.engine.sensor_choice import Rendering
 from odyssey_jax.engine.simulator import is_reactive
+from odyssey_jax.episode.tick import as_modes
 from odyssey_jax.errors import InputError
 from odyssey_jax.inputs.cameras import Cameras
 from odyssey_jax.inputs.observation import without_cameras
@@ -121,7 +122,7 @@ def record(
     )
     if driver is None and (teacher_share or takeover_m is not None):
         raise InputError("without a driver the teacher always drives, so it has no share and no takeover")
-    modes, out = api._modes(traffic), Path(out)
+    modes, out = as_modes(traffic), Path(out)
     entries = list_scenes(api.BUNDLED if scenes is None else scenes)
     if not 1 <= len(entries) * len(modes) * _count(drives, "drives") <= MOST_EPISODES:
         raise InputError(f"a data set has 1 to {MOST_EPISODES:,} episodes: scenes times traffic times drives")

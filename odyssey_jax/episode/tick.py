@@ -190,6 +190,15 @@ def as_traffic(traffic: str | Traffic) -> Traffic:
     return traffic
 
 
+def as_modes(traffic: Any) -> dict[str, Traffic]:
+    """One kind of traffic or a list of them, by the names that results give them."""
+    kinds = traffic if type(traffic) in (list, tuple) else [traffic]
+    modes = {kind if isinstance(kind, str) else type(kind).__name__: as_traffic(kind) for kind in kinds}
+    if len(modes) < len(kinds):
+        raise InputError("two kinds of traffic have the same name; your own are named by their class")
+    return modes
+
+
 def check_plan(plan: Any, plan_dt: float) -> Plan:
     """The plan in float32, if its shape and its span are usable."""
     shape = getattr(plan, "shape", None)

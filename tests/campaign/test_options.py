@@ -62,7 +62,7 @@ def test_the_debug_set_has_one_kind_of_traffic_for_each_scene(scenes, command, t
         about = {"source": "odyssey", "benchmark_scene": number}
         official = dataclasses.replace(scene, name=f"odyssey_scene{number:03d}", provenance=about)
         save_scene(official, tmp_path / f"{number}.scene.npz")
-    monkeypatch.setattr(api, "_modes", lambda _: {"nr": Replay(), "r": Replay()})  # one program serves both
+    monkeypatch.setattr(api, "as_modes", lambda _: {"nr": Replay(), "r": Replay()})  # one program serves both
     assert main(command(tmp_path / "out", "--scenes", "debug", scenes=tmp_path)) == 0
     assert "the debug set, not the benchmark" in " ".join(capsys.readouterr().out.split())
     results = oj.load_results(tmp_path / "out")
