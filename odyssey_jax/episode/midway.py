@@ -67,12 +67,19 @@ def _reset_at(
 
 
 def start_tick(world: World, rules: Rules, share: Float[Array, ""]) -> Int[Array, ""]:
-    """For a `share` from 0 to 1, a tick from the end of the warm-up to 30 m before the end of the log."""
+    """For a `share` from 0 to 1, a tick from the end of the warm-up to 30 m before the end of the log.
+
+    One at which the log is running into a scripted actor is moved back to 5 s before that.
+    """
     log = world.log
     rows = jnp.sum((jnp.arange(len(log.near)) < log.rows) & (log.near[:][:, 1] < log.rows - 1))
     if rules.episode.max_steps is not None:
         rows = jnp.minimum(rows, rules.episode.max_steps)
-    return WARMUP_TICKS + (share * jnp.maximum(rows - 1 - WARMUP_TICKS, 0)).astype(jnp.int32)
+    tick = WARMUP_TICKS + (share * jnp.maximum(rows - 1 - WARMUP_TICKS, 0)).astype(jnp.int32)
+    if world.scripts is None:
+        return tick
+    has_any = world.scripts.track[0] >= 0  # a scene without any has only padding
+    return jnp.where(has_any, jnp.maximum(world.scripts.start_row[tick], WARMUP_TICKS), tick)
 
 
 def placed(

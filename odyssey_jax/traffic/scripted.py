@@ -3,18 +3,22 @@
 `scene/script.py` has their equations.
 """
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import shapely
 from jaxtyping import Array, Float, Int
 
 from odyssey_jax.geometry.boxes import Boxes
 from odyssey_jax.geometry.frames import into_axes, ratio
 from odyssey_jax.geometry.segments import ARC, FAR, nearest, segment_table, window
-from odyssey_jax.rules import DT, EGO_LENGTH_M
+from odyssey_jax.rules import DT, EGO_LENGTH_M, EGO_WIDTH_M, WARMUP_TICKS
 from odyssey_jax.scene import script
+from odyssey_jax.scene.log_infractions import box_corners
 from odyssey_jax.scene.script import NEVER_S, PARAMETERS, Parameters
-from odyssey_jax.scene.types import Light, Scene
+from odyssey_jax.scene.types import Light, Scene, Track
 from odyssey_jax.traffic.reactive.slots import join
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
@@ -25,6 +29,8 @@ from odyssey_jax.xla import stored
 
 SEARCH_SEGMENTS = 32  # ahead of the last one, so that the ego cannot skip to a later pass
 SWEEP_SLACK_M = 0.05  # a tick's travel is longer than its last speed says, by so much at 10 m/s^2 of braking
+APPROACH_TICKS = 50  # that a random start leaves before the log runs into a scripted actor
+NEAR_M = 0.5  # an ego that follows the log may touch what that passes so closely
 
 
 def script_table(scene: Scene) -> Scripts | None:
@@ -55,7 +61,23 @@ def script_table(scene: Scene) -> Scripts | None:
         steps=np.vstack(steps),
         drive=drive,
         logged_segment=np.maximum(np.searchsorted(drive[ARC], logged_m) - 2, 0),
+        start_row=_start_rows(scene, tracks),
     )
+
+
+def _start_rows(scene: Scene, tracks: Iterable[Track]) -> Int[np.ndarray, " rows"]:
+    """For each row, the last one up to it at which an episode may start at random.
+
+    The recorded driver met no scripted actor, and so may drive right through one. A start during that, or too
+    shortly before it, would be charged a collision whatever the planner did.
+    """
+    size, barred = np.array([[EGO_LENGTH_M, EGO_WIDTH_M]]), np.zeros(scene.rows, bool)
+    bodies = shapely.polygons(box_corners(scene.ego.xy, scene.ego.heading, size))
+    for track in tracks:
+        outlines = shapely.polygons(box_corners(track.xy, track.heading, track.size[:, :2]))
+        for row in track.rows[shapely.dwithin(outlines, bodies[track.rows], NEAR_M)].tolist():
+            barred[max(row - APPROACH_TICKS + 1, 0) : row + WARMUP_TICKS + 1] = True
+    return np.maximum.accumulate(np.where(barred, 0, np.arange(scene.rows)))
 
 
 def first_scripts(world: World, tick: Int[Array, ""]) -> ScriptState | None:

@@ -27,6 +27,7 @@ class Scripts(Table):
     steps: Float[Column, "script_steps 6"]  # of all paths, as `path_steps` gives them
     drive: Float[Column, "6 route_vertices"] = padded_with(FAR)  # `Segments` of the `drive_line`
     logged_segment: Int[Column, " rows"]  # where the recorded driver is on it
+    start_row: Int[Column, " rows"]  # where a random start goes that has drawn this row
 
     @classmethod
     def empty(cls) -> "Scripts":
