@@ -6,11 +6,10 @@ import jax
 import numpy as np
 import optax
 
-from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Entry
 from odyssey_jax.errors import InputError
 from odyssey_jax.rules import Rules
-from odyssey_jax.world.sizes import SIZE_CLASSES
+from odyssey_jax.training.task import largest_size
 from planners.learned.dagger import aggregated, collect
 from planners.learned.features import ChoiceFeatures, ControlFeatures, Guidance
 from planners.learned.imitation import LOSSES, Sample, imitate
@@ -38,8 +37,6 @@ class DaggerLearner(Learner):
     def __init__(self, settings: Settings, scenes: Sequence[Entry], start: Learned | None) -> None:
         super().__init__(settings, scenes, start)
         self._type: type[Learned] = settings.planner_type
-        ready = scorable(scenes, Rules.official(), reactive="r" in settings.traffic)
-        self._tables = [tables for _, tables in ready]
         self._samples: Sample | None = None  # of all rounds so far
 
     def begin(self) -> tuple[Weights, optax.OptState]:
@@ -65,7 +62,7 @@ class DaggerLearner(Learner):
             self._samples = aggregated([folder.samples(one, _LAYOUT) for one in range(index)])
         new = collect(
             planner,
-            self.in_turn(self._tables, settings.drives, index),
+            self.in_turn(self.tables, settings.drives, index),
             Rules.official(),
             traffic=settings.traffic_of(index),
             expert_share=EXPERT_SHARES[min(index, len(EXPERT_SHARES) - 1) if self.start is None else -1],
@@ -88,8 +85,8 @@ class DaggerLearner(Learner):
         if index == self.settings.rounds:  # the moments of another loss would mislead
             moments = OPTIMISER.init(planner.weights)
         count = min(self.settings.drives, DRIVES)
-        chosen = [tables.load() for tables in self.in_turn(self._tables, count, index)]
-        size = max((tables.size for tables in self._tables), key=SIZE_CLASSES.index)
+        chosen = [tables.load() for tables in self.in_turn(self.tables, count, index)]
+        size = largest_size(self.tables)
         weights, moments, surrogate = tune(
             planner, moments, chosen, Rules.official(), size=size, traffic=self.settings.traffic_of(index)
         )

@@ -8,8 +8,10 @@ import numpy as np
 import optax
 from jaxtyping import Float
 
+from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Entry
 from odyssey_jax.episode.planner import Planner
+from odyssey_jax.rules import Rules
 from planners.training.settings import Settings
 from planners.training.weights import Weights
 
@@ -33,13 +35,17 @@ class Learner(abc.ABC):
 
     A run that resumes must reach the same weights. So a round may depend only on its arguments, on what the
     constructor was given, and on the samples in the folder. The constructor runs before anything is written,
-    and is the place to refuse bad input.
+    and is the place to refuse bad input. It keeps the `scenes` that a planner can score, and their `tables`.
     """
 
     columns: ClassVar[tuple[str, ...]]  # of the history
+    inputs: ClassVar[tuple[str, ...]] = ()  # that `tables` must serve
 
     def __init__(self, settings: Settings, scenes: Sequence[Entry], start: Planner | None) -> None:
-        self.settings, self.scenes, self.start = settings, scenes, start
+        reactive = "r" in settings.traffic
+        ready = scorable(scenes, Rules.official(), reactive=reactive, inputs=self.inputs) if scenes else []
+        self.settings, self.start = settings, start
+        self.scenes, self.tables = [entry for entry, _ in ready], [tables for _, tables in ready]
 
     def description(self) -> dict[str, Any]:
         """What else decides the weights, as JSON, besides the constructor's arguments."""

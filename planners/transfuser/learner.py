@@ -13,14 +13,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from odyssey_jax.campaign.loading import scorable
 from odyssey_jax.campaign.scene_list import Entry
 from odyssey_jax.dataset import Perturbation, episode_files, read, record
 from odyssey_jax.dataset.reading import check_fits
 from odyssey_jax.engine.sensor_choice import Rendering
 from odyssey_jax.errors import InputError
 from odyssey_jax.loops import take
-from odyssey_jax.rules import Rules
 from planners.tracking import PLAN_TIMES
 from planners.training.checkpoints import SAMPLES, RunFolder
 from planners.training.learner import Learner, Round
@@ -57,8 +55,6 @@ class CameraLearner(Learner):
             check_fits(self._files, self._config.cameras.names, self._type.plan_dt)
             first = take(read(self._files[:1], self._type.columns()), slice(1))
             jax.eval_shape(self.planner(self.begin()[0]).loss, first, jax.random.key(0))  # it may refuse
-        else:
-            self.scenes = [entry for entry, _ in scorable(scenes, Rules.official())]
 
     def description(self) -> dict[str, Any]:
         if not self._files:
