@@ -105,7 +105,7 @@ def environment(
         traffic: "nr", "r" or your own.
         rules: A preset or `Rules`.
         inputs: As in a `Planner`. A flat observation adds those that it needs.
-        action: "plan", or "control" for an acceleration and a curvature as in `control_plan`.
+        action: "plan", or an acceleration and a curvature as in `control_plan`: "control" or "smooth".
         observation: "fields" for the Observation, or "flat" for `flat_observation`.
         start: "warmup" for tick 0, "after_warmup" for tick 15, or "random" for a place along the log.
         repeat: The ticks for which an action holds.

@@ -19,6 +19,8 @@ from odyssey_jax.training.features import flat_observation
 from odyssey_jax.training.task import ACTION_SHAPES, Task
 from odyssey_jax.world.state import State
 
+_ROOM = 128  # scenes, even for a few rows: putting one on the device takes as long as 20 steps of one row
+
 
 class Rows(NamedTuple):
     """Everything that changes, with a first axis of rows."""
@@ -40,18 +42,19 @@ class Request(NamedTuple):
 
 
 class Episodes:
-    """So many rows in one size class. Each of the scenes is on the device once, while a row drives it."""
+    """So many rows in one size class. A scene is on the device once, however many rows drive it."""
 
     def __init__(self, task: Task, scenes: Collection[SceneTables], size: str, width: int) -> None:
         self.size, self._task = size, task
         # Room in powers of two lets other sets of scenes share the programs.
-        room = min(width, 1 << (len(scenes) - 1).bit_length())
+        room = min(max(width, _ROOM), 1 << (len(scenes) - 1).bit_length())
         self._bank = Bank(next(iter(scenes)).load(), size, width, room=room)
-        self._programs, self._ready = Programs(__name__), dict[Callable, Callable]()
+        self._programs = Programs(__name__)
+        self._step: Callable | None = None
         kinds = bool, bool, np.int32, np.float32
         idle = np.zeros((width, *ACTION_SHAPES[task.action]), np.float32)
         self._request = Request._make([*(np.zeros(width, kind) for kind in kinds), idle])
-        self._placed = np.zeros(width, bool)
+        self._placed, self._flat = np.zeros(width, bool), None
         leaves, tree = jax.tree.flatten(
             self._programs.shapes(_blank, None, task, self._bank.scenes, self._request)
         )
@@ -74,7 +77,11 @@ class Episodes:
         if actions is not None:
             request.action[:] = actions
         request.active[:] = request.begins if actions is None else self._placed
-        self._rows = self._call(_step, self._task, self._bank.scenes, self._rows, request, donate=(2,))
+        arguments = self._task, self._bank.scenes, self._rows, request
+        if self._step is None:
+            with compiling(f"an environment for {self.size} scenes"):
+                self._step = self._programs.compiled(_step, None, *arguments, donate=(2,))
+        self._rows, self._flat = self._step(*arguments)
         outcome = np.array(self._rows.reward), np.array(self._rows.end)  # which waits for the device
         request.begins[:] = False
         return outcome
@@ -82,14 +89,8 @@ class Episodes:
     def observe(self) -> Any:
         """Each row's Observation or its flat form, in new arrays on the host."""
         if self._task.flat:
-            return np.array(self._call(_flat, self._rows.obs))
+            return np.array(self._flat)
         return jax.tree.map(np.array, self._rows.obs).unpacked()
-
-    def _call(self, function: Callable, *arguments: Any, **options: Any) -> Any:
-        if function not in self._ready:
-            with compiling(f"an environment for {self.size} scenes"):
-                self._ready[function] = self._programs.compiled(function, None, *arguments, **options)
-        return self._ready[function](*arguments)
 
 
 def _row(task: Task, scenes: Scenes, scene: Int[Array, ""], state: State, reward: Float[Array, ""]) -> Rows:
@@ -106,7 +107,9 @@ def _blank(_: None, task: Task, scenes: Scenes, request: Request) -> Rows:
     return xla.map_rows(one, jnp.asarray(request.scene), kernel=is_ours(task))
 
 
-def _step(_: None, task: Task, scenes: Scenes, rows: Rows, request: Request) -> Rows:
+def _step(_: None, task: Task, scenes: Scenes, rows: Rows, request: Request) -> tuple[Rows, Array | None]:
+    """With the flat observations, if the task has those: a call of their own would cost more than they do."""
+
     def one(pair: tuple[Rows, Any]) -> tuple[Rows, Any]:
         row, asked = pair
         state = row.state.unpacked().replace(traffic=task.traffic)
@@ -115,8 +118,5 @@ def _step(_: None, task: Task, scenes: Scenes, rows: Rows, request: Request) -> 
         )
         return _row(task, scenes, asked.scene, *outcome), asked
 
-    return xla.update_rows(one, (rows, request), jnp.asarray(request.active), kernel=is_ours(task))[0]
-
-
-def _flat(_: None, obs: Packed[Observation]) -> Float[Array, "rows features"]:
-    return jax.vmap(flat_observation)(obs.unpacked())
+    rows, _asked = xla.update_rows(one, (rows, request), jnp.asarray(request.active), kernel=is_ours(task))
+    return rows, jax.vmap(flat_observation)(rows.obs.unpacked()) if task.flat else None

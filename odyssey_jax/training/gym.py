@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ Arrays = dict[str, np.ndarray]
 _ACTION_LIMITS = {
     "plan": np.column_stack([40 * PLAN_TIMES, 40 * PLAN_TIMES, np.full(8, np.pi)]).astype(np.float32),
     "control": np.ones(2, np.float32),
+    "smooth": np.ones(2, np.float32),
 }
 
 
@@ -87,8 +88,8 @@ class OdysseyVectorEnv(vector.VectorEnv):
             reward=reward,
         )
         entries = list_scenes(BUNDLED if scenes is None else scenes)
-        if not entries or num_envs < 1:
-            raise InputError("an environment needs at least one scene, and num_envs of at least 1")
+        if not entries or not isinstance(num_envs, Integral) or num_envs < 1:
+            raise InputError("an environment needs at least one scene, and a whole num_envs of at least 1")
         self.num_envs, self._tables = num_envs, self._task.tables(entries)
         self.scene_names, self._ended = tuple(self._tables), np.zeros(num_envs, bool)
         self._generators: dict[int, np.random.Generator] = {}  # each row draws its own scenes

@@ -1,12 +1,14 @@
 """What an environment's options mean for one episode. The JAX and the Gymnasium form both build on this."""
 
 import functools
+import math
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
@@ -31,7 +33,7 @@ from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import World
 from odyssey_jax.xla import any_in_batch
 
-ACTION_SHAPES = {"plan": (8, 3), "control": (2,)}
+ACTION_SHAPES = {"plan": (8, 3), "control": (2,), "smooth": (2,)}
 OBSERVATIONS = "fields", "flat"
 STARTS = "warmup", "after_warmup", "random"
 MAX_REPEAT = 100
@@ -73,6 +75,9 @@ class Task(struct.PyTreeNode):
             raise InputError(f"repeat is a whole number of ticks from 1 to {MAX_REPEAT}, not {repeat!r}")
         flat, inputs = observation == "flat", check_inputs(inputs)
         dense = {"score": None, "dense": DenseReward()}[reward] if isinstance(reward, str) else reward
+        for name, weight in vars(dense).items() if dense else ():
+            if np.ndim(weight) or np.asarray(weight).dtype.kind not in "iuf" or not np.isfinite(weight):
+                raise InputError(f"the reward's {name} is a finite number, not {weight!r}")
         with jax.enable_x64(False):
             return cls(
                 rules=jax.tree.map(jnp.float32, as_rules(rules)),
@@ -86,22 +91,22 @@ class Task(struct.PyTreeNode):
             )
 
     def tables(self, entries: Iterable[Entry]) -> dict[str, SceneTables]:
-        """The scenes that a planner can score, in memory, so that training outlasts their files."""
-
-        def held(tables: SceneTables) -> SceneTables:
-            world = tables_for(tables.load(), self.inputs)
-            return tables._replace(load=lambda: world)
-
+        """The scenes that a planner can score, each `held`."""
         rules = jax.tree.map(float, self.rules)
         kept = scorable(entries, rules, reactive=is_reactive(self.traffic), inputs=self.inputs)
-        return {entry.name: held(tables) for entry, tables in kept}
+        return {entry.name: self.held(tables) for entry, tables in kept}
+
+    def held(self, tables: SceneTables) -> SceneTables:
+        """What this task reads of a scene, in memory, so that training outlasts its file."""
+        world = tables_for(tables.load(), self.inputs)
+        return tables._replace(load=lambda: world)
 
     def checked(self, actions: Any, *rows: int) -> Any:
         """The actions, if they have the right shape."""
         if actions.shape != (*rows, *(shape := ACTION_SHAPES[self.action])):
-            raise InputError(
-                f"each action is a {self.action} of shape {shape}, not {actions.shape[len(rows) :]}"
-            )
+            if math.prod(rows) > 1:
+                raise InputError(f"the actions are of shape {(*rows, *shape)}, not {actions.shape}")
+            raise InputError(f"an action is of shape {shape}, not {actions.shape[len(rows) :]}")
         return actions
 
     def begin(self, world: World, place: Float[Array, ""]) -> State:
@@ -148,7 +153,8 @@ class Task(struct.PyTreeNode):
     def _plan(self, action: Array, state: State) -> Plan:
         if self.action == "plan":
             return action
-        return plan_for(action, driving_speed(state.ego, self.rules.vehicle), state.ego.steer)
+        ego, smooth = state.ego, self.action == "smooth"
+        return plan_for(action, driving_speed(ego, self.rules.vehicle), ego.accel, ego.steer, smooth=smooth)
 
     def _reward(self, world: World, before: State, after: State) -> Float[Array, ""]:
         if self.dense is None:

@@ -6,7 +6,7 @@ samples in minibatches. A round is as many updates as its gradient steps need.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.campaign.scene_list import Entry
 from odyssey_jax.engine.bank import SceneTables
+from odyssey_jax.training.actions import emergency
 from odyssey_jax.training.episodes import Episodes
-from odyssey_jax.training.features import LANES_LEFT_OF_PATH
+from odyssey_jax.training.features import FLAT_INPUTS, LANES_LEFT_OF_PATH
 from odyssey_jax.training.task import Task, largest_size
 from odyssey_jax.world.state import End
 from planners.ppo.planner import PPO, initial_weights, perceptron
@@ -35,6 +36,7 @@ DISCOUNT, GAE_LAMBDA = 0.96, 0.85
 # P_SD and P_PLC need the whole drive, so the reward lacks them. In their place, each step costs up to so much
 # for being a lane away from the flat observation's path, which is the lane that leads on along the route.
 ASTRAY_COST = 0.03
+EMERGENCY_COST = 0.1  # of a step with the hardest braking, which gives up comfort
 CLIP, PEAK_RATE = 0.2, 1.5e-3
 
 
@@ -126,15 +128,15 @@ class Collector:
             self._ended = (end != End.RUNNING) | (self._rng.random(WIDTH) < 1 / EPISODE_STEPS)
             self._obs = self._episodes.observe()
             reward -= ASTRAY_COST * np.minimum(np.abs(self._obs[:, LANES_LEFT_OF_PATH]), 1)
+            reward -= EMERGENCY_COST * emergency(action[:, 0])
             steps.append((obs, action, log_prob, counts, reward, terminated, self._ended))
             values.append(value)
         obs, action, log_prob, counts, reward, terminated, ended = map(np.stack, zip(*steps, strict=True))
         value = np.stack([*values, act(weights, self._obs, noise)[2]])
         advantage = advantages(reward, value, terminated, ended)
         columns = obs, action, log_prob, advantage, advantage + value[:-1], counts
-        return Samples._make(column.reshape(-1, *column.shape[2:]) for column in columns), reward[
-            counts
-        ].mean()
+        samples = Samples._make(column.reshape(-1, *column.shape[2:]) for column in columns)
+        return samples, reward[counts].mean()
 
     def _restart(self, rows: Bool[np.ndarray, " rows"]) -> None:
         for row in np.flatnonzero(rows).tolist():
@@ -153,29 +155,22 @@ class PPOLearner(Learner):
     """Each round begins new episodes, at random places in up to `drives` scenes."""
 
     columns = ("reward", "policy_loss", "value_loss", "kl")
+    inputs = FLAT_INPUTS
     start: PPO | None
 
     def __init__(self, settings: Settings, scenes: Sequence[Entry], start: PPO | None) -> None:
         super().__init__(settings, scenes, start)
-        self._tasks = {
-            traffic: Task.of(
-                traffic=traffic,
-                action="control",
-                observation="flat",
-                start="random",
-                repeat=REPEAT,
-                reward="dense",
-            )
-            for traffic in settings.traffic
-        }
-        self._tables = {traffic: list(task.tables(scenes).values()) for traffic, task in self._tasks.items()}
+        self._action = PPO.action if start is None else start.action
+
+    def description(self) -> dict[str, Any]:
+        return {"action": self._action}
 
     def begin(self) -> tuple[Weights, optax.OptState]:
         weights = initial_weights(self.settings.seed) if self.start is None else self.start.weights
         return weights, OPTIMISER.init(weights)
 
     def planner(self, weights: Weights) -> PPO:
-        return PPO(jax.device_put(weights))
+        return PPO(jax.device_put(weights), self._action)
 
     def round(
         self,
@@ -186,9 +181,16 @@ class PPOLearner(Learner):
         folder: RunFolder | None,
     ) -> Round:
         settings, traffic = self.settings, self.settings.traffic_of(index)
-        tables = self._tables[traffic]
-        scenes = self.in_turn(tables, settings.drives, index)
-        collector = Collector(self._tasks[traffic], scenes, largest_size(tables), rng)
+        task = Task.of(
+            traffic=traffic,
+            action=self._action,
+            observation="flat",
+            start="random",
+            repeat=REPEAT,
+            reward="dense",
+        )
+        scenes = [task.held(tables) for tables in self.in_turn(self.tables, settings.drives, index)]
+        collector = Collector(task, scenes, largest_size(self.tables), rng)
         rates = learning_rates(settings.rounds * settings.steps, PEAK_RATE)[settings.steps_of(index)]
         history: list[list[float]] = []
         while len(history) < settings.steps:

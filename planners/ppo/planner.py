@@ -6,6 +6,7 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Float
 
 from odyssey_jax.episode.planner import Planner
@@ -15,6 +16,7 @@ from odyssey_jax.training.features import FEATURES, FLAT_INPUTS, flat_observatio
 from odyssey_jax.world.interfaces import Plan
 from planners.training.weights import Weights, WeightsFile, save_weights
 
+ACTIONS = "control", "smooth"  # as in an environment
 HIDDEN = 64, 64
 FIRST_STD = 0.4, 0.2  # of the acceleration and the curvature, as shares of their limits
 
@@ -23,14 +25,16 @@ class PPO(Planner):
     """What `odyssey train --planner ppo` gives. It sees true boxes, lanes and signals."""
 
     weights: Weights
+    action: str = struct.field(pytree_node=False, default="smooth")  # one of `ACTIONS`
     inputs = FLAT_INPUTS
 
     def plan(self, memory: None, obs: Observation) -> tuple[None, Plan]:
-        return memory, control_plan(obs, perceptron(self.weights["policy"], flat_observation(obs)))
+        mean = perceptron(self.weights["policy"], flat_observation(obs))
+        return memory, control_plan(obs, mean, smooth=self.action == "smooth")
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a file that `planners.learned.load` reads, and whose path serves as a planner's name."""
-        save_weights(path, self.weights, network="ppo")
+        save_weights(path, self.weights, network="ppo", action=self.action)
 
     def __repr__(self) -> str:
         return "PPO()"
@@ -38,7 +42,9 @@ class PPO(Planner):
 
 def planner_in(file: WeightsFile) -> PPO:
     """The planner that a file holds."""
-    return PPO(file.weights(initial_weights(0)))
+    if (action := str(file.arrays.get("action", "control"))) not in ACTIONS:
+        raise file.damaged(f"its action is {action!r}, and not one of {ACTIONS}")
+    return PPO(file.weights(initial_weights(0)), action)
 
 
 def perceptron(layers: Weights, features: Float[Array, "*batch features"]) -> Float[Array, "*batch outputs"]:

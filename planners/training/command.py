@@ -1,6 +1,7 @@
 """`odyssey train`."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,6 +77,7 @@ def run(
     from planners.training.checkpoints import PLANNER
     from planners.training.loop import check_start, train
 
+    logging.basicConfig(format="%(message)s")  # or Orbax does, with a level and a module before each warning
     first = None if start is None else _trained(start)
     check_start(settings, first)
     sources = _generated(out, generate) if generate else scenes or None

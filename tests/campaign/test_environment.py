@@ -13,13 +13,14 @@ from gymnasium.utils.env_checker import check_env
 import odyssey_jax as oj
 from odyssey_jax.ego import control
 from odyssey_jax.scene.types import Light
+from odyssey_jax.scoring.comfort import comfort
 from odyssey_jax.scoring.off_road import OffRoad
 from odyssey_jax.scoring.red_lights import RedLights
 from odyssey_jax.training.actions import plan_for
 from odyssey_jax.training.environment import PLACES
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.tables import ByType
-from tests.campaign.test_training import ID
+from tests.campaign.test_training import ID, STRAIGHT
 from tests.planners.straight_road import straight_road
 
 RULES = oj.Rules.official()
@@ -37,7 +38,7 @@ def held(log, speed, action):
     """The ego on each tick of 4 s, through the benchmark's controller."""
 
     def tick(ego, _):
-        plan = plan_for(action, jnp.abs(ego.speed), ego.steer)
+        plan = plan_for(action, jnp.abs(ego.speed), ego.accel, ego.steer, smooth=False)
         return (control.follow(log, jnp.int32(50), ego, plan, 0.5, RULES),) * 2
 
     return jax.lax.scan(tick, Ego.at(jnp.zeros(3), speed=speed), length=40)[1]
@@ -55,6 +56,34 @@ def test_the_car_does_what_an_action_says(world):
 def test_braking_ends_in_a_stop_and_never_in_reversing(world):
     ego = held(world.log, 6.0, np.array([-1.0, 0.0]))
     assert abs(ego.speed[-1]) < 0.03 and ego.xy[-1, 0] > ego.xy[:, 0].max() - 0.05
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, 0, 0))
+def smoothly(log, speed, actions):
+    """The ego on each tick of these smooth actions, and by how much it exceeds each limit of Comf."""
+
+    def tick(ego, action):
+        plan = plan_for(action, jnp.abs(ego.speed), ego.accel, ego.steer, smooth=True)
+        return (control.follow(log, jnp.int32(50), ego, plan, 0.5, RULES),) * 2
+
+    ego = jax.lax.scan(tick, Ego.at(jnp.zeros(3), speed=speed), actions)[1]
+    return ego, comfort(ego.accel, 0 * ego.accel, ego.heading, len(actions), RULES.comfort).excess
+
+
+def test_smooth_actions_are_comfortable_however_wild_but_in_an_emergency(world):
+    rng = np.random.default_rng(0)
+    holds = rng.choice([1, 4, 10, 40], 400)
+    actions = np.stack([rng.uniform(-2, 2, (200, 2)).repeat(hold, axis=0)[:200] for hold in holds])
+    actions = actions.clip([-0.75, -1], 1)
+    actions[:, :4], actions[:, -8:] = 0, 0  # at both ends, Comf's filter extrapolates
+    actions[:3] = np.array([[0.5, 0.5], [-0.75, 0], [-1, 0]])[:, None]
+    speeds = np.append([5, 15, 15], rng.uniform(0, 20, len(holds) - 3))
+    ego, excess = jax.device_get(smoothly(world.log, speeds, actions))
+    assert (np.delete(excess, 2, axis=0).max(axis=0) < 0).all(), np.delete(excess, 2, axis=0).max(axis=0)
+    np.testing.assert_allclose(ego.accel[:3, 18], [1.5, -3.8, -6], rtol=0.03)
+    assert ego.yaw_rate[0, 50] * ego.speed[0, 50] == pytest.approx(2.5, rel=0.15)
+    assert abs(ego.speed[1, -1]) < 0.01
 
 
 def test_the_flat_observation_measures_along_the_path():
@@ -119,6 +148,12 @@ def test_wrong_options_are_refused(make, wrong):
         make(**wrong)
 
 
+@pytest.mark.parametrize("weight", [np.nan, "much", None, [1, 2]], ids=str)
+def test_a_weight_that_is_no_number_is_refused(weight):
+    with pytest.raises(oj.InputError, match="arrival is a finite number"):
+        oj.environment(reward=oj.DenseReward(arrival=weight))
+
+
 def test_missing_inputs_are_named():
     obs = dataclasses.replace(straight_road(), steering_angle=None, yaw_rate=None)
     for call in oj.flat_observation, lambda obs: oj.control_plan(obs, jnp.zeros(2)):
@@ -166,3 +201,13 @@ def test_jax_draws_scenes_inside_jit_and_drives_as_gymnasium_does(scenes):
             seen, earned, *_ = twin.step(action)
             np.testing.assert_allclose(seen, obs[0, step], atol=1e-2)
             assert earned == pytest.approx(reward[0, step], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_start_after_the_warm_up_is_tick_15_of_the_benchmark(scenes):
+    late, whole = (gymnasium.make(ID, scenes=scenes[:3], start=start) for start in ("after_warmup", "warmup"))
+    (first, _), _ = late.reset(seed=0), whole.reset(seed=0)
+    steps = [whole.step(STRAIGHT)[:2] for _ in range(16)]
+    assert first["tick"] == 15 and steps[15][1] > 0
+    close = functools.partial(np.testing.assert_allclose, atol=1e-3)
+    jax.tree.map(close, (first, late.step(STRAIGHT)[:2]), (steps[14][0], steps[15]))

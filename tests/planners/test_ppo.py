@@ -3,14 +3,16 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from scipy.stats import norm
 
 import odyssey_jax as oj
 from odyssey_jax.generate.procedural import procedural_scene
 from odyssey_jax.scene.types import Light
 from planners.learned import load, train
 from planners.ppo import PPO, learner
-from planners.ppo.planner import initial_weights
+from planners.ppo.planner import FIRST_STD, initial_weights, perceptron
 from planners.training.checkpoints import RunFolder
+from planners.training.settings import Settings
 from tests.planners.straight_road import straight_road
 
 RELEASED = Path(__file__).parents[1] / "released" / "ppo_1.npz"
@@ -31,6 +33,47 @@ def test_advantages_are_discounted_sums_that_stop_at_an_episodes_end():
         ]
         shares = np.append((1 - lam) * lam ** np.arange(len(returns) - 1), lam ** (len(returns) - 1))
         assert found[first, 0] == pytest.approx(shares @ returns - value[first, 0])
+
+
+class Countdowns:
+    """In the place of `Episodes`: each lasts three steps, and ends in its row's way. It shows its age."""
+
+    ENDS = np.resize([oj.End.DESTINATION_ARRIVAL, oj.End.TIME_LIMIT, oj.End.OVERFLOW], learner.WIDTH)
+
+    def __init__(self, *_):
+        self.age = np.zeros(learner.WIDTH)
+
+    def place(self, row, *_):
+        self.age[row] = -1
+
+    def step(self, actions=None):
+        self.age += 1
+        return (self.age > 0).astype(np.float32), np.where(self.age == 3, self.ENDS, oj.End.RUNNING)
+
+    def observe(self):
+        return np.outer(self.age, np.eye(56)[0]).astype(np.float32)
+
+
+def test_only_a_truncated_episode_is_bootstrapped_and_from_its_own_last_observation(monkeypatch):
+    monkeypatch.setattr(learner, "Episodes", Countdowns)
+    monkeypatch.setattr(learner, "EPISODE_STEPS", np.inf)
+    weights = initial_weights(0)
+    weights["value"]["2"]["kernel"] *= 100
+    samples, _ = learner.Collector(None, [None], "short", np.random.default_rng(0)).collect(weights)
+    age, arrives = samples.obs[:, 0], np.tile(Countdowns.ENDS == oj.End.DESTINATION_ARRIVAL, learner.HORIZON)
+    np.testing.assert_array_equal(samples.counts, age < 3)
+
+    last_value = float(perceptron(weights["value"], 3 * np.eye(56)[0])[0])
+    earned = 1 - learner.EMERGENCY_COST * np.clip(-4 * samples.action[:, 0] - 3, 0, 1)
+    expected = earned + learner.DISCOUNT * last_value * ~arrives
+    assert abs(last_value) > 0.05 and earned.min() < 0.95
+    np.testing.assert_allclose(samples.target[age == 2], expected[age == 2], atol=1e-5)
+
+    # The world clips an action. Its probability is of the one that was drawn.
+    mean = np.asarray(perceptron(weights["policy"], samples.obs))
+    density = norm.logpdf(samples.action, mean, FIRST_STD).sum(axis=1)
+    assert np.abs(samples.action).max() > 1
+    np.testing.assert_allclose(samples.log_prob, density + np.log(2 * np.pi), atol=1e-4)
 
 
 def test_the_policy_gains_nothing_beyond_the_clip_or_from_steps_that_do_not_count():
@@ -56,6 +99,13 @@ def test_a_planner_of_format_1_drives_as_it_did():
     np.testing.assert_allclose(
         found, [[6.178, 24.956, 2.656], [12.354, 7.267, 1.063], [5.43, 1.182, 0.429]], atol=1e-2
     )
+    smooth = last_pose(planner.replace(action="smooth"), straight_road(light=Light.RED))
+    np.testing.assert_allclose(smooth, [12.998, 19.687, 1.975], atol=1e-2)
+
+
+def test_training_goes_on_with_the_actions_of_its_start():
+    start = load(RELEASED)
+    assert learner.PPOLearner(Settings(planner="ppo"), [], start).planner(start.weights).action == "control"
 
 
 def test_a_file_holds_plain_arrays_and_a_damaged_one_is_refused(tmp_path):
@@ -63,10 +113,11 @@ def test_a_file_holds_plain_arrays_and_a_damaged_one_is_refused(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, load(path).weights, initial_weights(1))
     with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
-    assert (arrays["format"], arrays["network"]) == (1, "ppo")
-    np.savez(path, **arrays | {"log_std": np.zeros(3, np.float32)})
-    with pytest.raises(oj.InputError, match="damaged: log_std"):
-        load(path)
+    assert (arrays["format"], arrays["network"], load(path).action) == (1, "ppo", "smooth")
+    for damage in {"log_std": np.zeros(3, np.float32)}, {"action": "plan"}:
+        np.savez(path, **arrays | damage)
+        with pytest.raises(oj.InputError, match=f"damaged: .*{next(iter(damage))}"):
+            load(path)
 
 
 @pytest.mark.slow
