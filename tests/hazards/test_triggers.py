@@ -109,7 +109,7 @@ def test_a_red_light_holds_the_trigger_until_it_turns_green_or_is_run():
 def test_reactive_traffic_stops_behind_a_stalled_vehicle():
     x = -70 + 0.5 * np.arange(250)
     scene = dataclasses.replace(plain(), tracks=(actor("car", np.column_stack([x, 0 * x + LANE_Y])),))
-    stalled = oj.add_hazard(scene, "stalled-vehicle", at_m=70)
+    stalled = oj.add_hazard(scene, "stalled-vehicle", at_m=70, make_way=False)
     stands = SPEED * (np.arange(TICKS) < 15)
     aside = oj.set_parameters(stalled, "stalled-vehicle", left_m=-3.5)
     assert Meeting(aside, stands, "r").life("car")[:, 1].max() > START_X + 80
