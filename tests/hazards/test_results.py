@@ -59,6 +59,20 @@ def test_the_report_breaks_them_down_and_plays_them(results, tmp_path):
 
 
 @pytest.mark.slow
+def test_waiting_behind_a_stalled_vehicle_scores_only_the_way_there():
+    class Waits(LogFollower):
+        def plan(self, memory, obs):
+            memory, plan = super().plan(memory, obs)
+            return memory, plan * (obs.tick < 80)
+
+    scene = oj.add_actor(oj.add_hazard(plain(), "stalled-vehicle", at_m=70), "cone", at_m=30, hazard="cone")
+    results = oj.evaluate(Waits(), scene, traffic="nr", width=1)
+    assert results.hazards["outcome"].tolist() == ["not passed", "contact"]
+    assert 25 < results.runs["RouteDS"].item() < 100 * 70 / 149
+    assert results.events["description"].str.endswith("Only road users are charged.").sum() == 1
+
+
+@pytest.mark.slow
 def test_an_official_export_has_their_boxes(tmp_path):
     oj.save_scene(with_hazard("jaywalker"), file := tmp_path / "a.scene.npz")
     oj.evaluate("log", file, traffic="nr", width=1, out=tmp_path / "run")
