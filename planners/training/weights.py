@@ -24,6 +24,7 @@ Weights = dict[str, Any]  # nested, with an array at each leaf
 
 FORMAT = 1  # of weights and checkpoints. Other layers or features of a network need a new one beside it
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError)  # of an archive
+_DTYPES = np.float16, np.float32
 READERS = {  # for each `network`, the function that makes a planner of a `WeightsFile`
     "learned": "planners.learned.planner:planner_in",
     **dict.fromkeys(
@@ -64,7 +65,7 @@ class WeightsFile:
 
         def read(where: tuple, wanted: jax.ShapeDtypeStruct) -> jax.Array:
             array = self.arrays.get(_name(where), np.zeros(0))
-            fits = array.shape == wanted.shape and array.dtype in (np.float16, np.float32)
+            fits = array.shape == wanted.shape and array.dtype in _DTYPES
             if not fits or not np.isfinite(array).all():
                 raise self.damaged(f"{_name(where)} is not a finite float32{list(wanted.shape)}")
             return jnp.asarray(array.astype(np.float32))
@@ -79,8 +80,13 @@ class WeightsFile:
 def save_weights(
     path: str | os.PathLike, weights: Weights, dtype: DTypeLike = np.float32, **texts: str
 ) -> None:
-    """Write weights, and the entries that tell their reader what they are."""
-    arrays = {_name(where): np.asarray(array, dtype) for where, array in jax.tree.leaves_with_path(weights)}
+    """Write weights, and the entries that tell their reader what they are, unless they would not load."""
+    if np.dtype(dtype) not in _DTYPES:
+        raise InputError(f"a planner's file holds float32 or float16, not {np.dtype(dtype)}")
+    with np.errstate(over="ignore"):
+        arrays = {_name(where): np.asarray(leaf, dtype) for where, leaf in jax.tree.leaves_with_path(weights)}
+    if wrong := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+        raise InputError(f"cannot save the planner {path}: {wrong[0]} is not finite as {np.dtype(dtype)}")
     entries: dict[str, Any] = {"format": FORMAT, **texts, **arrays}
     with replacing(Path(path)) as file:
         np.savez(file, allow_pickle=False, **entries)

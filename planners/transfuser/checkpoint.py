@@ -168,7 +168,7 @@ def from_state_dict(state: Mapping[str, np.ndarray], config: Config = PUBLISHED)
         for key, name, (_, leaf) in zip(keys, names, leaves, strict=True)
     ]
     weights, buffers = jax.tree.unflatten(tree, arrays)
-    return planner(weights, buffers, config)
+    return planner(weights, buffers, config, from_release=True)
 
 
 def release_key(name: str, diffusion: bool) -> str:

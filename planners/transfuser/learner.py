@@ -1,6 +1,7 @@
 """The training of LTF and DiffusionDrive: imitation of a teacher's recorded plans."""
 
 import contextlib
+import dataclasses
 import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -57,12 +58,13 @@ class CameraLearner(Learner):
             jax.eval_shape(self.planner(self.begin()[0]).loss, first, jax.random.key(0))  # it may refuse
 
     def description(self) -> dict[str, Any]:
+        about = {"config": dataclasses.asdict(self._config)}  # the same weights may serve larger images
         if not self._files:
-            return {}
+            return about
         digest = hashlib.sha256()
         for path in self._files:
             digest.update(path.read_bytes())
-        return {"datasets": f"{len(self._files)} episodes with the hash {digest.hexdigest()[:16]}"}
+        return about | {"datasets": f"{len(self._files)} episodes with the hash {digest.hexdigest()[:16]}"}
 
     def begin(self) -> tuple[Weights, optax.OptState]:
         """Without a planner to start from these are only shapes, which the first round fills."""

@@ -21,13 +21,14 @@ from odyssey_jax.inputs.cameras import Cameras
 from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.world.interfaces import Plan
 from planners.training.weights import Weights, WeightsFile, save_weights
-from planners.transfuser.config import SMALL, Config
+from planners.transfuser.config import POSES, SMALL, Config
 from planners.transfuser.diffusion import cluster_anchors
 from planners.transfuser.layers import Inputs
 from planners.transfuser.losses import LABELS, Parts, losses
 from planners.transfuser.network import Network, Prediction, blueprint, initial_values
 
 SHIPPED = Path(__file__).parent / "trained"
+_RELEASE = "release"  # a file's `origin`
 
 
 class TransFuser(Planner):
@@ -36,6 +37,8 @@ class TransFuser(Planner):
     weights: Weights = struct.field(default=None, repr=False)
     buffers: Weights = struct.field(default_factory=dict, repr=False)  # anchors and batch norms' statistics
     config: Config = struct.field(default=SMALL, pytree_node=False, repr=False)
+    # Whether it is from one of the release's checkpoints, and so has learned on the benchmark's images.
+    from_release: bool = struct.field(default=False, pytree_node=False, repr=False)
 
     kind: ClassVar[str]  # its name on the command line, and the `network` of its file
     diffusion: ClassVar[bool] = False
@@ -77,6 +80,10 @@ class TransFuser(Planner):
         return self.config.cameras
 
     @property
+    def _benchmark_cameras(self) -> bool:
+        return self.from_release
+
+    @property
     def network(self) -> Network:
         """The Flax module that has these weights."""
         return nnx.merge(self.blueprint(self.config)[0], self.weights, self.buffers)
@@ -84,13 +91,16 @@ class TransFuser(Planner):
     def save(self, path: str | os.PathLike, dtype: DTypeLike = np.float32) -> None:
         """Write a file for `load`. If its name ends in .npz, it also serves as a planner's name."""
         arrays, config = {"weights": self.weights, "buffers": self.buffers}, dataclasses.asdict(self.config)
-        save_weights(path, arrays, dtype, network=self.kind, config=json.dumps(config))
+        origin = {"origin": _RELEASE} if self.from_release else {}
+        save_weights(path, arrays, dtype, network=self.kind, config=json.dumps(config), **origin)
 
     def loss(self, batch: Mapping[str, Any], key: PRNGKeyArray) -> Parts:
         """The weighted parts of the loss on rows of a data set. It is pure, so `grad` reaches `weights`."""
         if missing := [name for name in self.columns() if name not in batch]:
             raise InputError(f"the batch lacks the columns {', '.join(missing)}")
         self._check(batch["images"].shape[1:])
+        if (shape := batch["plan"].shape[1:]) != (POSES, 3):
+            raise InputError(f"this network learns plans of the shape {POSES, 3}, and these have {shape}")
         return losses(self.network, {name: batch[name] for name in self.columns()}, key)
 
     def predict(self, obs: Observation | Mapping[str, Any], key: PRNGKeyArray) -> Prediction:
@@ -176,4 +186,5 @@ def planner_in(file: WeightsFile) -> TransFuser:
     except (InputError, TypeError, ValueError) as error:
         raise file.damaged(f"its config cannot be read ({error})") from error
     _, weights, buffers = KINDS[kind].blueprint(config)
-    return KINDS[kind](**file.weights({"weights": weights, "buffers": buffers}), config=config)
+    arrays = file.weights({"weights": weights, "buffers": buffers})
+    return KINDS[kind](**arrays, config=config, from_release=str(file.arrays.get("origin")) == _RELEASE)

@@ -96,6 +96,7 @@ def test_checkpoints_give_what_pytorch_gives(tmp_path):
         torch.save({"state_dict": {f"agent._transfuser_model.{key}": state[key] for key in state}}, path)
         planners.append(resolve_planner(path))
         assert (type(planners[-1]), planners[-1].config) == (KINDS[kind], PUBLISHED)
+        assert planners[-1].from_release
         path.unlink()
 
     @jax.jit

@@ -7,6 +7,8 @@ import pytest
 
 import odyssey_jax as oj
 from odyssey_jax.campaign.planner_lookup import resolve_planner
+from odyssey_jax.cli.main import main
+from odyssey_jax.engine.sensor_choice import Rendering, sensor_for
 from planners.learned import Learned
 from planners.transfuser import SMALL, DiffusionDrive, DiffusionDriveCommand, Ltf, LtfCommand, load
 from planners.transfuser.layers import Inputs
@@ -48,6 +50,31 @@ def test_a_file_keeps_its_size_and_is_checked(tmp_path):
         load(path)
 
 
+def test_a_file_that_could_not_be_loaded_is_not_written(tmp_path):
+    planner = Ltf()
+    planner.save(path := tmp_path / "planner.npz")
+    before = path.read_bytes()
+    with pytest.raises(oj.InputError, match="float32 or float16, not float64"):
+        planner.save(path, np.float64)
+    large = planner.replace(weights=planner.weights | {"queries": np.full((5, 64), 1e5)})
+    with pytest.raises(oj.InputError, match=r"weights\.queries is not finite as float16"):
+        large.save(path, np.float16)
+    assert path.read_bytes() == before
+
+
+def test_the_releases_planners_get_the_benchmarks_cameras_unless_others_are_asked_for(
+    tmp_path, monkeypatch, capsys
+):
+    pytest.importorskip("torch")
+    monkeypatch.delenv("ODYSSEY_SCENES_ROOT", raising=False)
+    Ltf().replace(from_release=True).save(path := tmp_path / "planner.npz")
+    for command in "eval", "pseudo":
+        assert main([command, "--planner", str(path)]) == 2
+        assert "--gaussians FOLDER" in capsys.readouterr().err
+    assert sensor_for(load(path), Rendering(gaussians=tmp_path, fixer="off")).settings()["jpeg"]
+    assert not sensor_for(Ltf(), None).settings()["jpeg"]
+
+
 def test_wrong_use_is_explained():
     with pytest.raises(oj.InputError, match="no weights are shipped"):
         DiffusionDriveCommand()
@@ -57,6 +84,9 @@ def test_wrong_use_is_explained():
         Ltf.untrained().predict(cases.sample(0.1), KEY)
     with pytest.raises(oj.InputError, match=r"lacks the columns plan$"):
         Ltf.untrained().loss({name: value for name, value in SAMPLE.items() if name != "plan"}, KEY)
+    batch = {name: value[None] for name, value in (SAMPLE | {"plan": np.zeros((16, 3))}).items()}
+    with pytest.raises(oj.InputError, match=r"these have \(16, 3\)"):
+        Ltf().loss(batch, KEY)
 
 
 @jax.jit

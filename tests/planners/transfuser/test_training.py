@@ -80,6 +80,19 @@ def test_images_of_another_size_are_refused_before_anything_is_written(killed, t
     assert not (tmp_path / "run").exists()
 
 
+def test_the_same_weights_with_another_config_are_another_run(scenes, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(learner.CameraLearner, "round", interrupt)
+    start = LtfCommand()
+    with pytest.raises(KeyboardInterrupt):
+        train(scenes, **BUDGET, start=start, out=tmp_path)
+    larger = start.replace(config=dataclasses.replace(SMALL, image_scale=0.125))
+    with pytest.raises(oj.InputError, match=r"holds another run.*'image_scale': 0\.125"):
+        train(scenes, **BUDGET, start=larger, out=tmp_path)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
