@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
-from odyssey_jax.cli.options import Fixer, Gaussians, Jpeg, Schematic
+from odyssey_jax.cli.options import Fixer, Gaussians, Jpeg, LookSeed, Schematic
 from odyssey_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def run(
     fixer: Fixer = None,
     jpeg: Jpeg = False,
     schematic: Schematic = False,
+    look_seed: LookSeed = None,
 ) -> int:
     """Score a planner as NAVSIM does: on single 4 s plans, in one stage or two.
 
@@ -106,7 +107,9 @@ def run(
         if isinstance(driver, HostPlanner):
             stack.callback(driver.close)
             driver._take_seed(seed)
-        rendering = Rendering(gaussians=gaussians, fixer=fixer, jpeg=jpeg, schematic=schematic)
+        rendering = Rendering(
+            gaussians=gaussians, fixer=fixer, jpeg=jpeg, schematic=schematic, look_seed=look_seed
+        )
         source, drawn = _image_source(driver, images, rendering)
         if source:
             stack.callback(source.close)

@@ -169,6 +169,7 @@ def test_a_camera_planner_gets_navsims_own_images(two_stages, tmp_path):
         ({}, ["--metric", "pdms", "--traffic", "r"], "only replayed traffic"),
         ({}, ["--every", "0.3"], "multiple of 0.5"),
         ({}, ["--images", "."], "do not include 'cameras'"),
+        ({}, ["--look-seed", "0"], "do not include 'cameras'"),
     ],
 )
 def test_bad_input_is_refused_before_any_simulation(
