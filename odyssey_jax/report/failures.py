@@ -1,5 +1,6 @@
 """A map of a hazard's outcomes over two of the values of a sweep."""
 
+import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.cm import ScalarMappable
     from matplotlib.figure import Figure
 
-MAX_PANELS, ACROSS = 12, 3
+MAX_PANELS, ACROSS, TITLE_LETTERS = 12, 3, 48
 CLEAR_M = 3.0  # the end of the colour scale
 _PANEL = ["planner", "scene", "react"]
 _KINDS = {  # from the mildest
@@ -56,16 +57,17 @@ def plot_failures(table: pd.DataFrame, x: str | None = None, y: str | None = Non
 
     across, down = min(len(panels), ACROSS), -(-len(panels) // ACROSS)
     figure = InlineFigure(
-        figsize=(2.6 + 4.2 * across, 0.8 + (4 if x and y else 1.4) * down), layout="constrained"
+        figsize=(2.6 + 4.2 * across, 0.8 + (4 if x and y else 1.8) * down), layout="constrained"
     )
     scale = ScalarMappable(Normalize(0, CLEAR_M), LinearSegmentedColormap.from_list("", [EGO, "#eef3f9"]))
     for number, (label, rows) in enumerate(panels):
         axes = figure.add_subplot(down, across, number + 1)
         _draw(axes, rows, x or str(y), y if x and x != y else None, scale)
         failed = f"{rows['avoidable'].sum():,} of {len(rows):,} variants end in an avoidable collision"
-        axes.set_title(f"{', '.join(map(str, label))}\n{failed}", fontsize=10, parse_math=False)
-    cut = " within the window" * bool((table["end"] == "running").any())
-    figure.colorbar(scale, ax=figure.axes, label=f"least clearance{cut} [m]", extend="max", aspect=30)
+        title = textwrap.fill(", ".join(map(str, label)), TITLE_LETTERS)
+        axes.set_title(f"{title}\n{failed}", fontsize=10, parse_math=False)
+    cut = "\nwithin the window" * bool((table["end"] == "running").any())
+    figure.colorbar(scale, ax=figure.axes, label=f"least clearance [m]{cut}", extend="max", aspect=30)
     handles = [Patch(color=colour, label=kind) for kind, colour in reversed(_KINDS.items())]
     figure.legend(
         handles=handles,
