@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +88,7 @@ class OdysseyVectorEnv(vector.VectorEnv):
             reward=reward,
         )
         entries = list_scenes(BUNDLED if scenes is None else scenes)
-        if not entries or not isinstance(num_envs, Integral) or num_envs < 1:
+        if not entries or not isinstance(num_envs, int | np.integer) or num_envs < 1:
             raise InputError("an environment needs at least one scene, and a whole num_envs of at least 1")
         self.num_envs, self._tables = num_envs, self._task.tables(entries)
         self.scene_names, self._ended = tuple(self._tables), np.zeros(num_envs, bool)
