@@ -77,9 +77,11 @@ class Encounters:
         )
         self.counts = (self._waits | (ticks >= trigger)) & (ticks >= self._handover)
         self._parked = list(_parked(scripts, slot))
-        poses = approach.x + 1j * approach.y, np.exp(1j * approach.heading)
-        self.heedless = _Box(*(part.astype(np.complex64) for part in poses), EGO_LENGTH_M, EGO_WIDTH_M)
-        self.driven_m = np.cumsum(np.abs(np.diff(poses[0], prepend=poses[0][0])))
+        centre, axis = approach.x + 1j * approach.y, np.exp(1j * approach.heading)
+        self.heedless = _Box(
+            centre.astype(np.complex64), axis.astype(np.complex64), EGO_LENGTH_M, EGO_WIDTH_M
+        )
+        self.driven_m = np.cumsum(np.abs(np.diff(centre, prepend=centre[0])))
         gaps = self._gaps(self.heedless)
         self.heedless_m = gaps.min(axis=1)
         self.touch = np.where(self.heedless_m <= 0, first_true(gaps <= 0), gaps.argmin(axis=1))

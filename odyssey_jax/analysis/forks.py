@@ -210,7 +210,8 @@ class Forks:
             if not (running := running & (left > 0)).any():
                 return [found[row] for row in range(len(episodes))]
             self._world.stop(np.setdiff1d(np.arange(self._world.width), np.flatnonzero(running)))
-            for _ in range(min(left[running].min(), _LOOK_TICKS if hurried else np.inf)):
+            count = left[running].min()
+            for _ in range(min(count, _LOOK_TICKS) if hurried else count):
                 self._step(episodes, running, first)
                 first = None
             if self._aborted(episodes):
