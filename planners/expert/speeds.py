@@ -26,6 +26,7 @@ from planners.tracking import SPEED_LEAD_S
 
 COMFORT_BRAKING_MPS2, COMFORT_JERK_MPS3 = 3.8, 3.0  # just within the benchmark's limits
 HARD_BRAKING_MPS2, HARD_JERK_MPS3 = 8.0, 15.0
+FLICKER_TICKS = 2  # an alarm that lasts no longer is met in comfort
 SPEED_S = 1.0  # the time constant of reaching a speed
 HALT_S = 0.35  # and that of the very end of a stop
 LAST_BRAKING_MPS2 = 0.5  # left to itself, the controller would creep on for seconds
@@ -69,7 +70,7 @@ def jerk_limit(alarms: Int[Array, ""], obs: Observation) -> Values:
     A short alarm is often a flicker of the forecast, so comfort is given up only on the third tick. The
     brakes must also let go in time: the car cannot reverse, and would bounce off a standstill.
     """
-    hard = (alarms > 2) | _bounces(obs)
+    hard = (alarms > FLICKER_TICKS) | _bounces(obs)
     return jnp.where(hard, HARD_JERK_MPS3, COMFORT_JERK_MPS3 * jnp.maximum(alarms, 1))
 
 

@@ -22,13 +22,20 @@ from odyssey_jax.geometry.frames import Values, norm
 from odyssey_jax.inputs.observation import Observation
 from odyssey_jax.inputs.route import ROUTE_POINTS
 from odyssey_jax.loops import take
+from odyssey_jax.rules import DT
 from planners.expert.paths import LANES
 from planners.expert.planner import Choice
-from planners.expert.speeds import CREEPING
+from planners.expert.speeds import (
+    COMFORT_BRAKING_MPS2,
+    COMFORT_JERK_MPS3,
+    CREEPING,
+    FLICKER_TICKS,
+    HARD_JERK_MPS3,
+)
 from planners.learned.candidates import POINTS, Candidate
 from planners.learned.features import ChoiceFeatures, ControlFeatures, control_features
 from planners.learned.network import Network, network_of
-from planners.learned.planner import Decision
+from planners.learned.planner import EMERGENCY_MPS2, Decision
 from planners.training.optimiser import stepped
 from planners.training.weights import Weights
 
@@ -75,17 +82,29 @@ def sample_of(obs: Observation, decision: Decision, answer: Choice) -> tuple[Sam
         acceptable=acceptable,
         candidate=jnp.argmin(apart),
         control=control_features(obs, decision.tracks, candidate),
-        accel=wanted_accel(obs.speed, answer.reasons.accel_mps2),
+        accel=wanted_accel(obs, answer.reasons.accel_mps2, answer.memory.alarms),
         aside=answer.reasons.aside_m,
         shows_aside=answer.poses[-1, 0] > SHOWS_ASIDE_M,
     )
     return sample, jnp.min(apart) < NO_LANE_M
 
 
-def wanted_accel(speed: Values, accel: Values) -> Float[Array, "2"]:
-    """The range of accelerations that do as the expert's does. To halt, any that is low enough will do."""
-    halts = jnp.maximum(speed, accel) < CREEPING
-    return jnp.stack([jnp.where(halts, -UNBOUNDED_MPS2, accel), jnp.where(halts, 0.0, accel)])
+def wanted_accel(obs: Observation, accel: Values, alarms: Int[Array, ""]) -> Float[Array, "2"]:
+    """The range of accelerations that move the car as the expert's `accel` does.
+
+    The limit of jerk hides how much more it wants than one tick allows, and so does a halt. Until its alarm
+    has lasted, it brakes within the limits of comfort, whatever it wants.
+    """
+    in_earnest = alarms > FLICKER_TICKS
+    firmest = jnp.where(in_earnest, -UNBOUNDED_MPS2, -COMFORT_BRAKING_MPS2)
+    reach = 2 * DT * jnp.where(in_earnest, HARD_JERK_MPS3, COMFORT_JERK_MPS3)  # a tick closes half the gap
+    accel = jnp.maximum(accel, firmest)
+    less, more = obs.acceleration[0] - reach, obs.acceleration[0] + reach
+    low = jnp.where(accel < less, firmest, jnp.minimum(accel, jnp.maximum(more, firmest)))
+    high = jnp.where(accel > more, UNBOUNDED_MPS2, jnp.maximum(accel, less))
+    high = jnp.where(in_earnest & (accel < EMERGENCY_MPS2), jnp.minimum(high, EMERGENCY_MPS2), high)
+    halts = jnp.maximum(obs.speed, accel) < CREEPING
+    return jnp.stack([jnp.where(halts, -UNBOUNDED_MPS2, low), jnp.where(halts, 0.0, high)])
 
 
 def losses(network: Network, sample: Sample) -> Float[Array, "3"]:

@@ -17,7 +17,7 @@ from planners.learned import Learned, LearnedCommand, load
 from planners.learned.augmentation import displaced, mirrored
 from planners.learned.candidates import ARC, find_candidates
 from planners.learned.imitation import UNBOUNDED_MPS2, wanted_accel
-from planners.learned.planner import SHIPPED, decide, plan_of
+from planners.learned.planner import EMERGENCY_MPS2, SHIPPED, decide, plan_of
 
 WIDTH, RADIUS = 3.7, 12.0
 
@@ -112,13 +112,37 @@ def test_a_displaced_route_keeps_its_shape_and_begins_beside_the_ego(shift):
     assert len(after) == 119 + min(shift[0], 0) and not moved.route[len(after) :].any()
 
 
-@pytest.mark.parametrize(("speed", "accel"), [(6.0, 0.3), (6.0, -2.0), (0.0, 1.5)])
-def test_the_label_is_the_experts_acceleration(speed, accel):
-    np.testing.assert_allclose(wanted_accel(speed, accel), [accel, accel])
+def moving(speed, accel):
+    return junction(speed=speed).replace(acceleration=jnp.array([accel, 0.0]))
+
+
+@pytest.mark.parametrize(("now", "accel"), [(0.0, 0.3), (-1.8, -2.0), (1.2, 1.5)])
+def test_the_label_is_the_experts_acceleration(now, accel):
+    np.testing.assert_allclose(wanted_accel(moving(6.0, now), accel, 0), [accel, accel])
+
+
+@pytest.mark.parametrize(("now", "accel", "alarms"), [(0.0, 1.8, 0), (0.5, -3.0, 0), (-1.0, -8.0, 3)])
+def test_beyond_the_limit_of_jerk_the_label_is_all_that_gives_the_same_plan(now, accel, alarms):
+    obs, planner = moving(6.0, now), Learned()
+    decision = jax.jit(decide)(planner, planner.init(None), obs)
+    low, high = wanted_accel(obs, accel, alarms)
+    plans = jax.jit(jax.vmap(lambda accel: plan_of(decision._replace(accel=accel), obs)))(
+        jnp.array([accel, low + 1e-4, high - 1e-4, low - 1, high + 1])
+    )
+    same = np.abs(plans - plans[:1]).max(axis=(1, 2)) < 1e-3
+    assert high - low > 1 and same[:3].all() and not same[3:].all()
+
+
+def test_an_alarm_that_the_expert_meets_in_comfort_is_no_emergency_in_the_label():
+    assert (
+        wanted_accel(moving(6.0, 0.0), -8.0, 2)[0]
+        > EMERGENCY_MPS2
+        >= wanted_accel(moving(6.0, 0.0), -8.0, 3)[1]
+    )
 
 
 def test_any_braking_will_do_for_a_halt():
-    np.testing.assert_array_equal(wanted_accel(0.2, -0.5), [-UNBOUNDED_MPS2, 0])
+    np.testing.assert_array_equal(wanted_accel(moving(0.2, 0.0), -0.5, 0), [-UNBOUNDED_MPS2, 0])
 
 
 def test_the_shipped_planners_are_small_and_do_not_see_the_routes_lanes():
