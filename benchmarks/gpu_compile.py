@@ -166,7 +166,7 @@ def imitating() -> Iterator[Program]:
 def fine_tuning(react: str) -> Iterator[Program]:
     """The gradient of one drive by the learned planner's weights."""
     given = Learned(), _world(react), Rules.official()
-    yield Program(functools.partial(tuning._gradient, traffic=react), given)
+    yield Program(functools.partial(tuning._gradient.__wrapped__, traffic=react), given)
 
 
 def replay(react: str) -> Iterator[Program]:

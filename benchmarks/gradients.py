@@ -15,6 +15,7 @@ import pandas as pd
 import tyro
 
 import odyssey_jax as oj
+from benchmarks.contacts import contacts
 from benchmarks.varied_planners import varied_planners
 from odyssey_jax.episode.cache import keep_compilations
 from odyssey_jax.loops import take
@@ -35,27 +36,41 @@ def timed(program: Callable, *arguments: Any) -> tuple[Any, float]:
     return jax.block_until_ready(program(*arguments)), time.process_time() - start
 
 
-def cost(traffic: str = "nr") -> dict:
-    """A batch of the 16 bundled scenes: the gradient by planner, rules and timing, against a plain run."""
+def cost(traffic: str = "nr", options: bool = True) -> dict:
+    """A batch of the 16 bundled scenes: the gradient by planner, rules and timing, against a plain run.
+
+    The gradient is compiled with `oj.gradient_options()`, unless `options` is off. The plain run never is.
+    """
     worlds = oj.prepare(oj.load_scenes())
 
-    @jax.grad
-    def gradient(knobs: tuple, world: oj.World) -> jax.Array:
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(knobs: tuple, world: oj.World) -> tuple[jax.Array, jax.Array]:
         planner, rules, shift = knobs
-        return oj.smooth_score(planner, world.with_time_shift(shift), rules, traffic=traffic).surrogate
+        found = oj.smooth_score(planner, world.with_time_shift(shift), rules, traffic=traffic)
+        return found.surrogate, found.exact.RouteDS
 
+    jax.config.update("jax_enable_compilation_cache", False)  # compiling is part of the cost
     knobs = LaneFollower(), RULES, np.zeros(worlds.capacity("tracks"), np.float32)
-    plain = functools.partial(exact, traffic=traffic)
-    figures = {}
-    for name, function, first in (("plain", plain, knobs[0]), ("gradient", gradient, knobs)):
-        program = jax.jit(jax.vmap(function, (None, 0))).lower(first, worlds).compile()
-        runs, memory = [timed(program, first, worlds) for _ in range(3)], program.memory_analysis()
-        held = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
-        figures |= {f"{name}_s": min(seconds for _, seconds in runs), f"{name}_gb": held / 1e9}
-    finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(runs[0][0]))
-    return figures | {
-        "finite": finite,
-        "process_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+    (slopes, scores), figures = measured(gradient, knobs, worlds, oj.gradient_options() if options else {})
+    plain, plain_figures = measured(functools.partial(exact, traffic=traffic), LaneFollower(), worlds, {})
+    return {
+        "gradient": figures,
+        "plain": plain_figures,
+        "ratio": figures["run_s"] / plain_figures["run_s"],
+        "finite": all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slopes)),
+        "largest_difference_in_RouteDS": float(np.abs(scores - plain.RouteDS).max()),
+    }
+
+
+def measured(function: Callable, first: Any, worlds: oj.World, options: dict) -> tuple[Any, dict]:
+    """The result for a batch, and its cost. The peak of the process is that up to now."""
+    start = time.process_time()
+    program = jax.jit(jax.vmap(function, (None, 0)), compiler_options=options).lower(first, worlds).compile()
+    compile_s, runs = time.process_time() - start, [timed(program, first, worlds) for _ in range(3)]
+    return runs[0][0], {
+        "compile_s": compile_s,
+        "run_s": min(seconds for _, seconds in runs),
+        "process_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
 
 
@@ -177,5 +192,5 @@ def passes_near(track: Any, scene: oj.Scene) -> bool:
 
 if __name__ == "__main__":
     keep_compilations()
-    commands = {command.__name__: command for command in (cost, agreement, tuning, falsification)}
+    commands = {command.__name__: command for command in (cost, contacts, agreement, tuning, falsification)}
     print(json.dumps(tyro.extras.subcommand_cli_from_dict(commands), indent=1))

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from odyssey_jax.world.bodies import Actors
     from odyssey_jax.world.state import End, State, Trace
     from odyssey_jax.world.tables import World
+    from odyssey_jax.xla import gradient_options
 
 _EXPORTS = {
     ".analysis.smooth": ("SmoothScore", "smooth_score"),
@@ -74,6 +75,7 @@ _EXPORTS = {
     ".world.bodies": ("Actors",),
     ".world.state": ("End", "State", "Trace"),
     ".world.tables": ("World",),
+    ".xla": ("gradient_options",),
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 __getattr__, __dir__ = lazy_names(__name__, _EXPORTS)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from odyssey_jax.xla import any_in_batch, first_true, for_cpu, while_any
+from odyssey_jax.xla import any_in_batch, decided, first_true, for_cpu, while_any
 
 T = TypeVar("T")
 
@@ -42,9 +42,10 @@ def for_each(mask: Bool[Array, " n"], visit: Callable[[Int[Array, ""], T], T], i
         return left & (jnp.arange(mask.size) > index), value
 
     if not for_cpu():
-        return while_any(lambda carry: jnp.any(carry[0]), strike_first, (mask, lax.stop_gradient(initial)))[1]
+        unvisited = mask, lax.stop_gradient(initial)
+        return decided(while_any(lambda carry: jnp.any(carry[0]), strike_first, unvisited)[1])
     start = (first_true(mask), lax.stop_gradient(initial))
-    return lax.while_loop(lambda carry: carry[0] < mask.size, body, start)[1]
+    return decided(lax.while_loop(lambda carry: carry[0] < mask.size, body, start)[1])
 
 
 def for_range(
@@ -82,11 +83,12 @@ def only_if(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T, *, 
     otherwise = lax.stop_gradient(otherwise)
     if small and not for_cpu():
         return select(needed, lax.stop_gradient(compute()), otherwise)
-    return lax.cond(
+    found = lax.cond(
         any_in_batch(needed),
         lambda: select(needed, lax.stop_gradient(compute()), otherwise),
         lambda: otherwise,
     )
+    return decided(found)
 
 
 def in_blocks(compute: Callable[[Any], T], inputs: Any, count: Int[Array, ""], *, size: int) -> T:

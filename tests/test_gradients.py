@@ -95,6 +95,12 @@ def probe(scene, planner, rules=RULES, **options):
     )
 
 
+def at_speeds(scene, speeds):
+    tables = tables_of(scene, RULES)
+    given = tables, RULES, Replay(), jax.random.key(0), program_for(Weaver(), tables, RULES, [Replay()])
+    return (EpisodeGradient(Weaver(speed_mps=float(speed)), *given) for speed in speeds)
+
+
 @pytest.mark.parametrize("scene", [RED, TURN], ids=["straight", "turn"])
 def test_the_lights_are_in_the_second_of_two_sections(scene):
     tables = tables_of(scene, RULES)
@@ -160,20 +166,88 @@ def test_the_table_gives_what_a_changed_scene_or_rule_does(close_call):
     )
 
 
-def test_a_gradient_holds_between_the_jumps_of_an_opening(close_call):
-    """A faster ego comes closer to the car, until it opens the section a tick sooner and the car gains on it.
-
-    The section opens after 55 m, which takes two ticks less at the highest speed than at the lowest.
-    """
+def test_a_gradient_counts_that_a_faster_ego_opens_a_section_sooner(close_call):
+    """The section opens after 55 m, which takes two ticks less at the highest speed than at the lowest."""
     speeds, step = np.linspace(8.0, 8.3, 16, retstep=True)
-    found = [probe(close_call[0], Weaver(speed_mps=float(one))).slopes(margins=[1]) for one in speeds]
+    found = [one.slopes(margins=[1]) for one in at_speeds(close_call[0], speeds)]
     differences = np.diff([one.score.actor_margin_m[0] for one in found]) / step
     slopes = np.array([one.gradient.planner.speed_mps for one in found])
-    # Without a jump, a finite difference lies between the slopes at its two ends.
-    low, high = np.sort([slopes[:-1], slopes[1:]], axis=0)
-    jumps = np.abs(differences - np.clip(differences, low, high)) > 0.02 * np.abs(slopes).max()
-    assert jumps.sum() == 2 and (differences[jumps] > 0).all()
-    assert slopes.mean() < 2 * differences.mean() < 0  # so the gradient overrates what speed does
+    assert differences == approx(slopes[1:], rel=0.1) and (slopes < 0).all()
+
+
+def driving(x, speed_mps, *, away_s=np.inf, y=-WIDTH, drift_s=np.inf):
+    """A car that drives east. It speeds up from `away_s`, and drifts to its right from `drift_s`."""
+    time = DT * np.arange(ROWS)
+    ahead = x + speed_mps * time + 1.5 * np.maximum(time - away_s, 0) ** 2
+    return actor("car", np.column_stack([ahead, y - np.clip(0.5 * (time - drift_s), 0, WIDTH)]))
+
+
+# For each: an actor that the ego just touches at about 9 m/s, and whether more speed raises the score there.
+CONTACTS = {
+    "the tail of a crossing car": (crossing("car", -40, 8.6), -1),
+    "the nose of a crossing car": (crossing("car", -40, 10.17), 1),
+    "a rear-end": (driving(-101, 7.0, away_s=8.0), -1),
+    "a side-swipe": (driving(-98.2, 6.0, y=0.0, drift_s=4.9), 1),
+}
+
+
+@pytest.mark.parametrize("case", CONTACTS)
+def test_around_a_contact_the_gradient_is_steady_and_has_the_sign_of_the_exact_score(case):
+    track, sign = CONTACTS[case]
+    speeds, step = np.linspace(8.7, 9.3, 31, retstep=True)
+    found = [one.slopes("P_col") for one in at_speeds(staged("contact", tracks=[track]), speeds)]
+    exact, smooth = np.array([(one.score.exact.P_col, one.score.P_col) for one in found]).T
+    slopes = np.array([one.gradient.planner.speed_mps for one in found])
+    assert exact[-1] - exact[0] == approx(0.4 * sign)
+    near = np.abs(speeds - speeds[np.flatnonzero(np.diff(exact))].mean()) < 0.2
+    assert (sign * slopes[near] > 0).all()
+    assert np.abs(np.diff(np.log(np.abs(slopes[near])))).max() < np.log(3)
+    assert np.diff(smooth[near]) / step == approx((slopes[near][1:] + slopes[near][:-1]) / 2, rel=0.25)
+
+
+def test_a_collision_with_a_hazard_has_gradients_that_lead_out_of_it():
+    """A pedestrian has almost crossed. A slower ego misses it, and so does an earlier or a faster walk."""
+    walk = {"speed_mps": 2.0, "trigger_m": 30.0}
+
+    def crossed(**changes):
+        place = {"at_m": 100, "left_m": -6, "towards": "left"}
+        return oj.add_actor(staged("open"), "pedestrian", id="walker", **place, **walk | changes)
+
+    def score(ego_mps=8.0, **changes):
+        return probe(crossed(**changes), Weaver(speed_mps=ego_mps)).slopes().score
+
+    found = oj.sensitivities(Weaver(), crossed())
+    assert np.isfinite(found.table["gradient"]).all()
+    assert score().exact.collision_count == 1 and -1 < score().actor_margin_m[0] < 0
+    varied = {"planner.speed_mps": lambda share: score(8.0 * share)}
+    varied |= {f"actor.{name}": lambda share, name=name: score(**{name: walk[name] * share}) for name in walk}
+    for name, at in varied.items():
+        value, slope = gradients(found, "P_col", name)[["value", "gradient"]].to_numpy()[0]
+        assert slope == approx((at(1.001).P_col - at(0.999).P_col) / (0.002 * value), rel=0.05)
+        away = at(1 + 0.2 * np.sign(slope))
+        assert away.exact.collision_count == 0 and away.actor_margin_m[0] > 0
+
+
+def test_the_surrogate_does_not_flicker_where_the_bumper_passes_a_pedestrian_between_two_ticks():
+    time = DT * np.arange(ROWS)[:, None]
+    path = [-40, -WIDTH] + (time - 9.4) * np.array([[0, 1.0]])
+    walker = actor("walker", path, heading=np.pi / 2, kind=ActorKind.PEDESTRIAN)
+    walker = dataclasses.replace(walker, size=np.full_like(walker.size, 0.4))
+    found = [
+        one.slopes().score for one in at_speeds(staged("passed", tracks=[walker]), np.linspace(7.9, 8.1, 11))
+    ]
+    assert {float(one.exact.P_col) for one in found} == {0.5, 1.0}
+    assert np.ptp([one.P_col for one in found]) < 0.03
+
+
+@pytest.mark.parametrize("hazard", ["cut-in", "braking-leader", "stalled-vehicle", "jaywalker"])
+def test_a_ready_hazard_that_is_hit_has_a_negative_margin_and_finite_gradients(hazard):
+    scene = oj.add_hazard(staged("open"), hazard, at_m=60)
+    found = probe(scene, Weaver()).slopes("P_col")
+    assert found.score.exact.collision_count == 1
+    assert found.score.actor_margin_m[[track.id for track in scene.tracks].index(hazard)] < 0
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found.gradient))
+    assert found.gradient.scripts.any()
 
 
 def test_plans_matter_from_the_warm_up_to_the_near_miss(close_call):
@@ -184,7 +258,7 @@ def test_plans_matter_from_the_warm_up_to_the_near_miss(close_call):
     wanted = gradients(found, "P_col", "planner.speed_mps")["gradient"].item()
     assert 1.1 * 1.5 * plans.sum() == approx(wanted, rel=0.02)
     ahead = gradients(found, "P_col", "start.ahead_m")["gradient"].item()
-    assert ahead < 0
+    assert 0 < abs(ahead) < 0.02 * abs(wanted)  # a head start opens the car's section as much sooner
 
 
 def test_sensitivities_are_plotted_as_a_surrogate(close_call):

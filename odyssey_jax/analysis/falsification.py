@@ -9,7 +9,7 @@ from odyssey_jax.scene.types import Scene
 
 COLUMNS = "falsified", "actor", "time_shift_s", "RouteDS", "shifted_RouteDS", "drives"
 NEAR_M = 25.0  # an actor that never comes this near is not tried
-OVERLAP_M = 0.3  # what a Newton step aims at, so that it does not end on a graze
+OVERLAP_M = 0.7  # what a Newton step aims at, so that it does not end on a graze between two ticks
 STEPS_PER_ACTOR = 3
 
 

@@ -11,6 +11,7 @@ from odyssey_jax.analysis.settings import leaf_name, settings
 from odyssey_jax.analysis.slopes import OUTPUTS, PLAN, START, EpisodeGradient, Slopes, Variables
 from odyssey_jax.episode.planner import Planner
 from odyssey_jax.rules import Rules
+from odyssey_jax.scene.script import PARAMETERS
 from odyssey_jax.scene.types import Scene
 
 COLUMNS = "output", "parameter", "tick", "actor", "value", "gradient"
@@ -52,3 +53,9 @@ def _rows(found: Slopes, planner: Planner, rules: Rules, scene: Scene) -> Iterat
     for track, slope in zip(scene.tracks, gradient.time_shift_s.tolist(), strict=False):
         if slope:
             yield "actor.time_shift_s", None, track.id, 0.0, slope
+    if gradient.scripts is not None:
+        scripted = [(track.id, track.script.parameters) for track in scene.tracks if track.script]
+        for (actor, values), column in zip(scripted, gradient.scripts.T.tolist(), strict=False):
+            for name, slope in zip(PARAMETERS, column, strict=True):
+                if slope:
+                    yield f"actor.{name}", None, actor, values[name], slope

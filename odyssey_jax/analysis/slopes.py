@@ -28,7 +28,7 @@ from odyssey_jax.world.interfaces import Plan, Traffic
 from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import anew, single_precision
+from odyssey_jax.xla import anew, gradient_options, single_precision
 
 OUTPUTS = "surrogate", *FACTORS
 START = "ahead_m", "left_m", "heading_rad", "speed_mps"
@@ -45,6 +45,7 @@ class Variables(NamedTuple):
     start: Float[Array, "4"]  # `START`
     plan: Float[Array, "ticks 2"]  # `PLAN`
     time_shift_s: Float[Array, " tracks"]
+    scripts: Float[Array, "14 scripts"] | None = None  # the parameters of the scripted actors
 
 
 class Weights(NamedTuple):
@@ -70,9 +71,8 @@ def program_for(planner: Planner, tables: World, rules: Rules, traffic: list[Tra
     with blaming(planner):
         code = program_hash(planner, padded(tables, tables.size), rules), code_hash(__name__)
     key = code, jax.tree.structure((planner, traffic))
-    return _PROGRAMS.put(
-        key, _PROGRAMS.get(key) or single_precision(jax.jit(anew(_slopes), static_argnames="truncation"))
-    )
+    new = jax.jit(anew(_slopes), static_argnames="truncation", compiler_options=gradient_options())
+    return _PROGRAMS.put(key, _PROGRAMS.get(key) or single_precision(new))
 
 
 class EpisodeGradient:
@@ -105,7 +105,8 @@ class EpisodeGradient:
             world = self._world
             weights, shifts = (_filled(one, world.capacity("tracks")) for one in (margins, time_shift_s))
             unchanged: Any = np.zeros(len(START), np.float32), np.zeros((trace_ticks(world), 2), np.float32)
-            variables = Variables(self._planner, self._rules, unchanged[0], unchanged[1], shifts)
+            scripts = None if world.scripts is None else world.scripts.parameters[:]
+            variables = Variables(self._planner, self._rules, unchanged[0], unchanged[1], shifts, scripts)
             chosen = Weights(_filled([name == output for name in OUTPUTS], len(OUTPUTS)), weights)
             with (
                 blaming(self._planner),
@@ -149,6 +150,8 @@ def _outputs(
     """The scores of an episode with these variables, its length and its `End`."""
     planner = _Nudged(variables.planner, variables.plan)
     world = world.with_time_shift(variables.time_shift_s)
+    if world.scripts is not None:
+        world = world.replace(scripts=world.scripts.replace(parameters=variables.scripts))
     loop = begin(planner, world, variables.rules, traffic, key)
     ego, (ahead, left, turn, speed) = loop.state.ego, variables.start
     move = jnp.stack(into_axes(ahead, left, jnp.cos(ego.heading), -jnp.sin(ego.heading)))

@@ -10,6 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from odyssey_jax.analysis.openings import next_leads, opening_lines, with_leads
 from odyssey_jax.episode.planner import Planner, as_planner
 from odyssey_jax.episode.rollout import Loop, advance, begin, frame_of, to_the_end, trace_of
 from odyssey_jax.errors import InputError
@@ -19,6 +20,7 @@ from odyssey_jax.loops import select
 from odyssey_jax.rules import Rules
 from odyssey_jax.scoring.rule import DrivenPath, SmoothDrive
 from odyssey_jax.scoring.score import FACTORS, RULES, Score, score, with_scalars
+from odyssey_jax.traffic.scripted import on_their_paths
 from odyssey_jax.world.interfaces import Plan, Traffic
 from odyssey_jax.world.state import End, Frames, State, Trace
 from odyssey_jax.world.tables import ByType, World
@@ -88,26 +90,33 @@ def smooth_drive(
     truncation: int | None,
 ) -> tuple[SmoothScore, Trace]:
     """`smooth_score` from a given start."""
+    lines = opening_lines(world)
 
     def tick(loop: Loop) -> tuple[Loop, tuple[Array, Array]]:
         if truncation is not None:
             loop = select(loop.state.tick % truncation == 0, lax.stop_gradient(loop), loop)
-        after, _ = advance(planner, world, rules, loop)
+        old, (memory, leads) = loop
+        # The planner sees the actors where they are. Only the gradient knows that they could be further on.
+        seen = with_leads(world, old, leads - lax.stop_gradient(leads))
+        (new, memory), _ = advance(planner, world, rules, Loop(seen, memory))
+        new = new.replace(tally=new.tally.replace(parts=lax.stop_gradient(new.tally.parts)))
         # Distances are summed tick by tick, so that a truncated gradient still covers all of them.
-        old, new = loop.state, after.state
-        return after, (new.tally.driven_m - old.tally.driven_m, new.progress - old.progress)
+        distances = new.tally.driven_m - old.tally.driven_m, new.progress - old.progress
+        return Loop(new, (memory, next_leads(leads, lines, old, new))), distances
 
-    def watch(state: State) -> tuple[Frames, Float[Array, "4"], ByType]:
-        box = state.ego.box
-        watched = ByType.of(rule.watch(world, state, rules) for rule in RULES if rule.watch)
-        return frame_of(state), jnp.stack([box.x, box.y, box.cos, box.sin]), watched
+    def watch(loop: Loop) -> tuple[Frames, Float[Array, "4"], ByType, Array]:
+        state, (_, leads) = loop
+        box, seen = state.ego.box, _not_held(world, with_leads(world, state, leads))
+        watched = ByType.of(rule.watch(world, seen, rules) for rule in RULES if rule.watch)
+        return lax.stop_gradient(frame_of(state)), jnp.stack([box.x, box.y, box.cos, box.sin]), watched, leads
 
-    loop, (frames, body, watched), (moved, gained) = to_the_end(tick, watch, world, loop)
+    loop = Loop(loop.state, (loop.memory, jnp.zeros(world.capacity("sections"))))
+    loop, (frames, body, watched, leads), (moved, gained) = to_the_end(tick, watch, world, loop)
     trace = lax.stop_gradient(trace_of(loop.state, frames))
     exact = score(world, trace, lax.stop_gradient(rules))
     x, y, cos, sin = body.T
     path = DrivenPath(x, y, cos, sin, jnp.cumsum(moved) - moved, trace.steps)
-    drive = SmoothDrive(trace, exact, path, moved, gained, watched, temperature)
+    drive = SmoothDrive(trace, exact, path, moved, gained, leads, watched, temperature)
 
     found = {name: getattr(exact, name) for name in FACTORS}
     for rule in RULES:
@@ -115,3 +124,12 @@ def smooth_drive(
     log = jnp.log(100.0) + sum(jnp.log(found[name]) for name in FACTORS)
     log = jnp.select([trace.end == End.MODEL_FAIL, jnp.isnan(exact.RouteDS)], [-jnp.inf, jnp.nan], log)
     return SmoothScore(surrogate=jnp.exp(log), log_surrogate=log, **found, exact=exact), trace
+
+
+def _not_held(world: World, state: State) -> State:
+    """The State with no scripted actor held at the bumper, which would be a step in its margin."""
+    if state.scripts is None:
+        return state
+    free, box = on_their_paths(world, state.scripts, state.tick)[0], state.actors.box
+    x, y = (held.at[-len(own) :].set(own) for held, own in ((box.x, free.x), (box.y, free.y)))
+    return state.replace(actors=state.actors.replace(box=box.replace(x=x, y=y)))

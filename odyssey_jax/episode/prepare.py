@@ -18,7 +18,7 @@ from odyssey_jax.scene.file import scene_hash
 from odyssey_jax.scene.types import Scene
 from odyssey_jax.scene.validation import validate
 from odyssey_jax.world.legend import Legend
-from odyssey_jax.world.sizes import SIZE_CLASSES, axis_lengths, capacity, pad
+from odyssey_jax.world.sizes import SIZE_CLASSES, axis_lengths, capacity, pad, pad_together
 from odyssey_jax.world.tables import ByType, Reactive, World
 
 
@@ -50,10 +50,9 @@ def prepare(
     if any(table.scripts is not None for table in tables):
         tables = [table.with_room_for_scripts() for table in tables]
     size = max([size or SIZE_CLASSES[0], *(table.size for table in tables)], key=SIZE_CLASSES.index)
-    worlds = [padded(table, size) for table in tables]
-    return jax.device_put(
-        worlds[0] if isinstance(scenes, Scene) else jax.tree.map(lambda *rows: np.stack(rows), *worlds)
-    )
+    if isinstance(scenes, Scene):
+        return jax.device_put(padded(tables[0], size))
+    return jax.device_put(pad_together([table.replace(size=size) for table in tables], size))
 
 
 def tables_of(scene: Scene, rules: Rules, *, reactive: bool = True, inputs: Collection[str] = ()) -> World:

@@ -18,7 +18,7 @@ from odyssey_jax.scoring.score import frame
 from odyssey_jax.world.interfaces import Plan, Traffic
 from odyssey_jax.world.state import Frames, State, Trace
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import any_in_batch
+from odyssey_jax.xla import any_in_batch, keeping_decisions
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -53,29 +53,30 @@ def rollout(
     planner = as_planner(planner)
     loop = begin(planner, world, rules, traffic, jax.random.key(0) if key is None else key)
     tick = functools.partial(advance, planner, world, rules)
-    loop, frames, given = to_the_end(tick, frame_of, world, loop)
+    loop, frames, given = to_the_end(tick, lambda loop: frame_of(loop.state), world, loop)
     plans, notes = given
     return trace_of(loop.state, frames, plans).replace(notes=notes)
 
 
 def to_the_end(
-    tick: Callable[[Loop], tuple[Loop, T]], watch: Callable[[State], U], world: World, loop: Loop
+    tick: Callable[[Loop], tuple[Loop, T]], watch: Callable[[Loop], U], world: World, loop: Loop
 ) -> tuple[Loop, U, T]:
     """The last Loop, what `watch` sees as each tick starts, and what each tick gives.
 
-    Once a whole batch has ended no tick runs: `watch` sees the last State, and ticks give zeros.
+    Once a whole batch has ended no tick runs: `watch` sees the last Loop, and ticks give zeros.
     """
 
+    @keeping_decisions
     def watched(loop: Loop, _: None) -> tuple[Loop, tuple[U, T]]:
         after, given = tick(loop)
-        return after, (watch(loop.state), given)
+        return after, (watch(loop), given)
 
     def run(loop: Loop) -> tuple[Loop, tuple[U, T]]:
         return lax.scan(watched, loop, length=CHUNK_TICKS)
 
     def skip(loop: Loop) -> tuple[Loop, tuple[U, T]]:
         seen, given = jax.eval_shape(run, loop)[1]
-        seen = jax.tree.map(lambda value, like: jnp.broadcast_to(value, like.shape), watch(loop.state), seen)
+        seen = jax.tree.map(lambda value, like: jnp.broadcast_to(value, like.shape), watch(loop), seen)
         return loop, (seen, jax.tree.map(jnp.zeros_like, given))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from odyssey_jax.geometry import polyline
 from odyssey_jax.geometry.frames import Values, norm
 from odyssey_jax.geometry.table import window_of
-from odyssey_jax.xla import index_of_min, stored
+from odyssey_jax.xla import decided, index_of_min, stored
 
 FAR = 1e6  # m; a segment filled with this value is padding, and never the nearest
 
@@ -73,6 +73,6 @@ def nearest(
     _, dx, dy = Segments(*lax.stop_gradient(table[:])).project(lax.stop_gradient(xy))
     square = dx * dx + dy * dy
     index = index_of_min(square if allowed is None else jnp.where(allowed, square, jnp.inf), latest=latest)
-    winner = Segments(*table[:, stored(index)])
+    winner = Segments(*table[:, stored(decided(index))])
     along, dx, dy = winner.project(xy)
     return stored(Nearest(index, winner.arc + along, norm(dx, dy)))

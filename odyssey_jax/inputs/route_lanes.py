@@ -23,7 +23,7 @@ from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.log_table import origin
 from odyssey_jax.world.state import State
 from odyssey_jax.world.tables import BuildContext, World
-from odyssey_jax.xla import first_true, index_of_min, last_true, short_scan, shortcut, stored
+from odyssey_jax.xla import decided, first_true, index_of_min, last_true, short_scan, shortcut, stored
 
 ROUTE_LANES = 6
 GUIDE_STEP_M, GUIDE_POINTS = 2.0, 60
@@ -113,7 +113,7 @@ def steps_abreast(guide: LaneGuide, ego: Ego) -> tuple[Int[Array, " rows"], Bool
             same = (lane == lane[step]) | (jnp.abs(left - left[step]) < SAME_LANE_M)
             return jnp.where(same | ahead, jnp.inf, rank), (start + step, rank[step] < jnp.inf)
 
-        return short_scan(pick, ranks, jnp.arange(ROUTE_LANES))[1]
+        return decided(short_scan(pick, ranks, jnp.arange(ROUTE_LANES))[1])
 
     first = first_true(rank < jnp.inf)
     return shortcut(

@@ -53,9 +53,11 @@ class Sensitivities:
             + (" (partial)" if episode.get("partial") else ""),
             parse_math=False,
         )
-        leaves = rows[(rows["value"] != 0) & ~rows["parameter"].str.startswith("|")].set_index("parameter")
+        leaves = rows[(rows["value"] != 0) & ~rows["parameter"].str.startswith("|")]
+        of_actors = leaves["actor"] + leaves["parameter"].str.removeprefix("actor")
+        leaves = leaves.set_index(of_actors.fillna(leaves["parameter"]))
         _bars(axes["leaves"], leaves["gradient"] * leaves["value"].abs() / 100, "per 1% of a parameter")
-        actors = rows.dropna(subset="actor").set_index("actor")
+        actors = rows[rows["parameter"] == "actor.time_shift_s"].set_index("actor")
         _bars(axes["actors"], actors["gradient"] / 10, "per 0.1 s that an actor runs earlier")
         for nudge, label in zip(PLAN, ("per m/s\nof one plan", "per rad/s\nof one plan"), strict=True):
             ticks = rows[rows["parameter"] == f"plan.{nudge}"]

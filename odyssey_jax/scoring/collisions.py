@@ -16,14 +16,14 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from odyssey_jax.geometry.boxes import Boxes, distance, rounded_separation, separation
+from odyssey_jax.geometry.boxes import Boxes, distance, separation
 from odyssey_jax.geometry.frames import into_axes, norm
 from odyssey_jax.loops import for_each, only_if, select, take
-from odyssey_jax.rules import DT, EGO_LENGTH_M, REAR_AXLE_TO_CENTER_M, WARMUP_TICKS, CollisionRules, Rules
+from odyssey_jax.rules import DT, REAR_AXLE_TO_CENTER_M, CollisionRules, Rules
 from odyssey_jax.scene.types import ActorKind
+from odyssey_jax.scoring.collision_margins import CLEAR_M, Encounters, least_margins, watch
 from odyssey_jax.scoring.off_road import is_straddling
 from odyssey_jax.scoring.rule import (
-    DrivenPath,
     Event,
     Finding,
     Rule,
@@ -31,17 +31,19 @@ from odyssey_jax.scoring.rule import (
     SmoothDrive,
     Verdict,
     smooth_power,
+    violation,
 )
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.legend import Legend
-from odyssey_jax.world.state import State, Tally, Trace
+from odyssey_jax.world.state import Tally, Trace
 from odyssey_jax.world.tables import World
 from odyssey_jax.xla import last_true, stored
 
-CLEAR_M = 50.0  # the clearance of an ego with no road user near it
 SAME_PLACE_M = 10.0  # a collision of the log with the same actor is the same one within this distance
 SMOOTH_WIDTH_M = 0.25
-STANDING_M = 2.0  # the least margin to any actor of an ego that stands, and so cannot be at fault
+# The bumper can pass a pedestrian between two ticks. That is a side contact, and so not charged, however
+# squarely it was hit. The smooth form believes the margin for so much longer.
+PASSED_THROUGH_M = 1.0
 
 
 class ContactType(enum.IntEnum):
@@ -85,13 +87,6 @@ class Collisions(NamedTuple):
     contacts: Contacts
     rows: Int[Array, ""]  # that are in use; those beyond the table are only counted
     clearance_m: Float[Array, ""]  # on this tick, from the nearest road user; negative in contact
-
-
-class ActorMargins(NamedTuple):
-    """What the smooth form needs of each tick."""
-
-    actor: Int[Array, "*ticks slots"]  # twice the id, and one more for a pedestrian
-    blame_m: Float[Array, "*ticks slots"]  # the margin to a collision that would be the ego's fault
 
 
 def start(world: World) -> Collisions:
@@ -238,47 +233,19 @@ def events(legend: Legend, trace: Trace, score: Any, rules: Rules) -> Iterator[E
         )
 
 
-def watch(world: World, state: State, rules: Rules) -> ActorMargins:
-    """The gap to each actor, or more where a contact is excused: the actor is behind, or the ego stands."""
-    ego, actors = state.ego.box, state.actors
-    scored = actors.present & (actors.kind <= ActorKind.BICYCLE)
-    gap = jnp.where(scored, rounded_separation(ego, actors.box), CLEAR_M)
-    behind = -actors.box.seen_from(ego).x - EGO_LENGTH_M / 2
-    standing = STANDING_M * (1 - state.ego.center_speed / rules.collision.stopped_mps)
-    actor = 2 * actors.id + (actors.kind == ActorKind.PEDESTRIAN)
-    return ActorMargins(actor, jnp.maximum(gap, jnp.maximum(behind, standing)))
-
-
 def smooth(world: World, drive: SmoothDrive, rules: Rules) -> dict[str, Array]:
     """P_col with each track's `violation` in the place of its charge, and the margins themselves."""
-    margin, walks = _least_margins(world, drive.path, drive.watched[ActorMargins])
-    contacts = drive.trace.tally.parts[Collisions].contacts
-    charges = jnp.zeros(len(margin)).at[contacts.actor].add(contacts.charged)
-    shares = jnp.maximum(charges, 1) * drive.violation(margin / SMOOTH_WIDTH_M, charges > 0)
+    contacts, none = drive.trace.tally.parts[Collisions].contacts, jnp.zeros(world.capacity("tracks"))
+    charges = none.at[contacts.actor].add(contacts.charged)
+    sideswipes = none.at[contacts.actor].add(contacts.charged & (contacts.type == ContactType.LATERAL))
+    margin, walks = least_margins(drive.path, drive.watched[Encounters], sideswipes > 0)
+    slack = jnp.where(walks & (charges == 0), PASSED_THROUGH_M / SMOOTH_WIDTH_M, 0.0)
+    shares = jnp.maximum(charges, 1) * violation(
+        margin / SMOOTH_WIDTH_M, charges > 0, temperature=drive.temperature, slack=slack
+    )
     pedestrians = smooth_power(rules.penalty.pedestrian_collision, jnp.sum(shares, where=walks))
     others = smooth_power(rules.penalty.vehicle_collision, jnp.sum(shares, where=~walks))
     return {"P_col": pedestrians * others, "actor_margin_m": margin}
-
-
-def _least_margins(
-    world: World, path: DrivenPath, seen: ActorMargins
-) -> tuple[Float[Array, " tracks"], Bool[Array, " tracks"]]:
-    """Each track's least margin over the episode, up to `CLEAR_M`, and whether it is a pedestrian."""
-    tracks, slots = world.capacity("tracks"), seen.actor.shape[1]
-
-    def visit(tick: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        least, place = best
-        actor, margin = seen.actor[tick] >> 1, lax.stop_gradient(seen.blame_m)[tick]
-        nearer = jnp.where(margin < least[actor], actor, tracks)
-        return (
-            least.at[nearer].set(margin, mode="drop"),
-            place.at[nearer].set(tick * slots + jnp.arange(slots), mode="drop"),
-        )
-
-    nothing = jnp.full(tracks, CLEAR_M, jnp.float32), jnp.full(tracks, -1, jnp.int32)
-    _, place = lax.fori_loop(WARMUP_TICKS, path.steps + 1, visit, nothing)
-    at = jnp.divmod(place, slots)
-    return jnp.where(place >= 0, seen.blame_m[at], CLEAR_M), seen.actor[at] & 1 == 1
 
 
 RULE = Rule(

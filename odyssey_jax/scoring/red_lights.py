@@ -30,7 +30,6 @@ from odyssey_jax.rules import DT, EGO_LENGTH_M, Rules
 from odyssey_jax.scene.regions import connector_zones, joined_zone
 from odyssey_jax.scene.types import Light, Scene
 from odyssey_jax.scoring.rule import (
-    DrivenPath,
     Event,
     Finding,
     Rule,
@@ -275,7 +274,7 @@ def watch(world: World, state: State, rules: Rules) -> RedNow:
 
 def smooth(world: World, drive: SmoothDrive, rules: Rules) -> dict[str, Array]:
     """P_TL with each roadblock's `violation`, by its zones' least margin, in the place of its charge."""
-    roadblock, margin = world.parts[RedZones].roadblock, _margins(world, drive.path, drive.watched[RedNow])
+    roadblock, margin = world.parts[RedZones].roadblock, _margins(world, drive)
     together = roadblock[:, None] == roadblock[None]
     least = jnp.min(jnp.where(together, margin[None], jnp.inf), axis=1)
     charged = drive.trace.tally.parts[RedLights].spent
@@ -283,12 +282,13 @@ def smooth(world: World, drive: SmoothDrive, rules: Rules) -> dict[str, Array]:
     return {"P_TL": smooth_power(rules.penalty.red_light, jnp.sum(shares, where=roadblock >= 0))}
 
 
-def _margins(world: World, path: DrivenPath, red_now: RedNow) -> Float[Array, " zones"]:
+def _margins(world: World, drive: SmoothDrive) -> Float[Array, " zones"]:
     """The distance along its own path by which the ego was too late or too early for each zone's red.
 
     Of the stretch on which the whole ego is within the zone, it must either not have reached the start
     when a red phase ends, or have left the end when it begins.
     """
+    path, red_now = drive.path, drive.watched[RedNow]
     zones, tick, still = world.parts[RedZones], jnp.arange(len(path.x)), lax.stop_gradient(path)
     count = len(zones.shape)
 
@@ -299,18 +299,18 @@ def _margins(world: World, path: DrivenPath, red_now: RedNow) -> Float[Array, " 
         edges = world.shapes.nearest_point(zones.shape[zone], still.x[ticks], still.y[ticks])
         return found[0].at[zone].set(ticks), found[1].at[zone].set(edges)
 
-    def margin(ticks: Array, edges: Array, red: Bool[Array, " ticks"]) -> Float[Array, ""]:
+    def margin(ticks: Array, edges: Array, red: Bool[Array, " ticks"], lead_s: Array) -> Float[Array, ""]:
         crossed = path.driven_m[ticks] - path.distance(ticks, edges) + EGO_LENGTH_M * jnp.array([0.5, -0.5])
         start, end = jnp.where(ticks < len(tick), crossed, FAR)
         worst = jnp.argmin(jnp.where(red, jnp.maximum(start - path.driven_m, path.driven_m - end), jnp.inf))
         begins, ends = last_true(~red & (tick < worst)) + 1, first_true(~red & (tick > worst)) - 1
-        return jnp.where(
-            red[worst], jnp.maximum(start - path.driven_m[ends], path.driven_m[begins] - end), FAR
-        )
+        at_first, at_last = (path.driven_m[at] - drive.moved_m[at] * lead_s[at] / DT for at in (begins, ends))
+        return jnp.where(red[worst], jnp.maximum(start - at_last, at_first - end), FAR)
 
     red = red_now.zones.T & path.scored[None]
     nothing = jnp.full((count, 2), len(tick), jnp.int32), jnp.zeros((count, 2, 2))
-    return jax.vmap(margin)(*for_each(jnp.any(red, axis=1), passage, nothing), red)
+    leads_s = drive.leads_s.T[world.signals.section[zones.signals[0]]]
+    return jax.vmap(margin)(*for_each(jnp.any(red, axis=1), passage, nothing), red, leads_s)
 
 
 RULE = Rule(

@@ -21,7 +21,8 @@ from odyssey_jax.world.legend import Legend
 from odyssey_jax.world.state import State, Tally, Trace
 from odyssey_jax.world.tables import BuildContext, ByType, World
 
-SETTLED = 50.0  # widths; the margin of a verdict that the measured margin contradicts
+# Widths. A margin that contradicts the exact verdict is believed up to the first, and not beyond the second.
+DOUBT = 3.0, 6.0
 
 
 class ScoredTick(NamedTuple):
@@ -104,6 +105,7 @@ class SmoothDrive(NamedTuple):
     path: DrivenPath
     moved_m: Float[Array, " ticks"]  # from each tick to the next
     gained: Float[Array, " ticks"]  # of `State.progress`, likewise
+    leads_s: Float[Array, "ticks sections"]  # of the sections' clocks; see `analysis/openings.py`
     watched: ByType  # what each `Rule.watch` gave, with a first axis of ticks
     temperature: Values | float
 
@@ -156,19 +158,25 @@ class Rule:
     smooth: Callable[[World, SmoothDrive, Rules], dict[str, Array]] | None = None
 
 
-def violation(margin: Values, charged: Bool[Array, "..."], *, temperature: Values | float) -> Values:
+def violation(
+    margin: Values, charged: Bool[Array, "..."], *, temperature: Values | float, slack: Values | float = 0.0
+) -> Values:
     """How much of a penalty to charge, from 0 to 1, for a margin that is given in widths.
 
     With u = margin / temperature it is exp(-u) / 2 on the safe side, so that many safe passes add up to
-    little, and 1 - 1 / (2 (1 - u)) on the other, so that a deep violation keeps a gradient. The exact
-    verdict decides the side: where the margin's sign disagrees with it, there is no gradient.
+    little, and 1 - 1 / (2 (1 - u)) on the other, so that a deep violation keeps a gradient. The exact verdict
+    is taken on whole ticks, so near zero the margin may contradict it, and must not jump with it. Where it
+    does so by more than `DOUBT` and `slack`, the verdict stands and has no gradient.
 
-    >>> violation(jnp.array([-1.0, 0.0, 1e3]), jnp.array([True, True, False]), temperature=1).tolist()
-    [0.75, 0.5, 0.0]
+    >>> margin, charged = jnp.array([-1.0, 0.0, 1e3, -1.0, -9.0]), jnp.array([1, 1, 0, 0, 0], bool)
+    >>> violation(margin, charged, temperature=1).tolist()
+    [0.75, 0.5, 0.0, 0.75, 0.0]
     """
-    depth = jnp.where(charged, -margin, margin)
-    depth = jnp.where(depth >= 0, depth, SETTLED) / temperature
-    return jnp.where(charged, 1 - 0.5 / (1 + depth), 0.5 * jnp.exp(-depth))
+    u = margin / temperature
+    safe, deep = jnp.where(u >= 0, u, 0), jnp.where(u >= 0, 0, -u)
+    share = jnp.where(u >= 0, 0.5 * jnp.exp(-safe), 1 - 0.5 / (1 + deep))
+    doubt = jnp.clip((jnp.where(charged, u, -u) - slack - DOUBT[0]) / (DOUBT[1] - DOUBT[0]), 0, 1)
+    return share + doubt**2 * (3 - 2 * doubt) * (jnp.where(charged, 1.0, 0.0) - share)
 
 
 def smooth_power(penalty: Values | float, shares: Values) -> Values:

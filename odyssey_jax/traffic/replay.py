@@ -57,13 +57,7 @@ class Replay(struct.PyTreeNode):
 
 def play(playback: Playback, world: World, now: Moment, slots: int) -> tuple[Actors, Bool[Array, " slots"]]:
     """What a playback shows now, and which of those actors spawn on this tick."""
-    age = jnp.minimum(jnp.concatenate([now.tick[None], now.section_age]), playback.last_age)
-    clock = jnp.arange(len(age))
-    first = playback.start[clock, jnp.maximum(age, 0)]
-    count = playback.start[clock, jnp.maximum(age + 1, 0)] - first
-    # Clocks fill the slots one after another. Their entries lie in the same order, so the last clock
-    # that starts at or before a slot is also the one that is furthest ahead of it.
-    first_slot = jnp.sum(jnp.where(clock[:, None] < clock[None], count[:, None], 0), axis=0)
+    first, count, first_slot = clock_entries(playback, now.tick, now.section_age)
     total = jnp.sum(count)
 
     def shown(slot: Int[Array, " n"]) -> tuple[Array, ...]:
@@ -77,6 +71,20 @@ def play(playback: Playback, world: World, now: Moment, slots: int) -> tuple[Act
     word, *box, vx, vy = up_to(total, shown, slots)
     actors = Actors(word >> 4, word >> 1 & 7, Boxes(*box), vx, vy, present, overflow=total > slots)
     return actors, present & (word & 1 == 1)
+
+
+def clock_entries(
+    playback: Playback, tick: Int[Array, ""], section_age: Int[Array, " sections"]
+) -> tuple[Int[Array, " clocks"], Int[Array, " clocks"], Int[Array, " clocks"]]:
+    """The first entry that each clock shows now, how many it shows, and the first slot that they fill."""
+    age = jnp.minimum(jnp.concatenate([tick[None], section_age]), playback.last_age)
+    clock = jnp.arange(len(age))
+    first = playback.start[clock, jnp.maximum(age, 0)]
+    count = playback.start[clock, jnp.maximum(age + 1, 0)] - first
+    # Clocks fill the slots one after another. Their entries lie in the same order, so the last clock
+    # that starts at or before a slot is also the one that is furthest ahead of it.
+    first_slot = jnp.sum(jnp.where(clock[:, None] < clock[None], count[:, None], 0), axis=0)
+    return first, count, first_slot
 
 
 def gate(

@@ -149,15 +149,22 @@ def _triggered(table: Scripts, state: ScriptState, now: Moment) -> ScriptState:
     )
 
 
-def _actors(world: World, state: ScriptState, now: Moment) -> Actors:
+def on_their_paths(
+    world: World, state: ScriptState, tick: Int[Array, ""]
+) -> tuple[Boxes, Float[Array, " scripts"], Float[Array, " scripts"]]:
+    """The boxes and velocities that the scripts give, before any is held at the ego's bumper."""
     table, earlier_s = world.scripts, 0 if world.time_shift is None else world.time_shift[world.scripts.track]
     given, length_m = Parameters(*jnp.unstack(state.parameters)), table.step_count * table.step_m
-    time_s = jnp.maximum(now.tick * DT - state.started_s + earlier_s, 0)
+    time_s = jnp.maximum(tick * DT - state.started_s + earlier_s, 0)
     moved = stored(script.motion(given, table.waits, table.start_m, length_m, time_s, state.ego_speed, jnp))
     x, y, heading, vx, vy = stored(
         script.on_path(moved, table.steps, table.first_step, table.step_count, table.step_m, jnp)
     )
-    box = Boxes(x, y, jnp.cos(heading), jnp.sin(heading), table.size[0], table.size[1])
+    return Boxes(x, y, jnp.cos(heading), jnp.sin(heading), table.size[0], table.size[1]), vx, vy
+
+
+def _actors(world: World, state: ScriptState, now: Moment) -> Actors:
+    table, (box, vx, vy) = world.scripts, on_their_paths(world, state, now.tick)
     box = _held_at_the_bumper(stored(box), vx, vy, now.ego)
     present = (table.track >= 0) & (table.waits | (state.started_s < NEVER_S))
     return stored(Actors(jnp.maximum(table.track, 0), table.kind, box, vx, vy, present, jnp.array(False)))

@@ -29,7 +29,7 @@ from odyssey_jax.scene.types import Light, Scene
 from odyssey_jax.world.bodies import Ego
 from odyssey_jax.world.log_table import origin
 from odyssey_jax.world.tables import BLOCK_ROWS, Sections, Signals, World
-from odyssey_jax.xla import least, shortcut, stored
+from odyssey_jax.xla import decided, least, shortcut, stored
 
 _SLACK_M = 0.05  # far more than rounding
 
@@ -49,7 +49,7 @@ def open_sections(
 
     def searched() -> Int[Array, " sections"]:
         reached = sections.opening_arc <= nearest(sections.track, jnp.stack([box.x, box.y])).arc
-        return jnp.where(reached, jnp.minimum(opened, tick), opened)
+        return decided(jnp.where(reached, jnp.minimum(opened, tick), opened))
 
     return shortcut(is_far_from_next, lambda: opened, searched)
 

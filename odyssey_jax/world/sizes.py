@@ -6,7 +6,8 @@ An axis is a name in a field's shape annotation. `prepare` builds tables of thei
 
 import dataclasses
 import math
-from collections.abc import Iterator
+import mmap
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -138,6 +139,23 @@ def pad(table: T, size: str) -> T:
     return jax.tree.unflatten(
         tree, [one.write(leaf, aligned_zeros(one.shape, one.dtype)) for one, leaf in pairs]
     )
+
+
+def pad_together(tables: Sequence[T], size: str) -> T:
+    """Tables of one structure as a batch in a size class. Each is written straight into its row."""
+    each = iter(paddings(tables[0], size))
+
+    def batch(*columns: Any) -> np.ndarray:
+        padding = next(each)
+        shape = len(columns), *padding.shape
+        # NumPy would ask for huge pages, and then the padding between the rows would take memory too.
+        memory = mmap.mmap(-1, math.prod(shape) * padding.dtype.itemsize, access=mmap.ACCESS_COPY)
+        rows = np.ndarray(shape, padding.dtype, memory)
+        for index, values in enumerate(columns):
+            padding.write(values, rows[index, ...])
+        return rows
+
+    return jax.tree.map(batch, *tables)
 
 
 def narrow(value: Any) -> np.ndarray:

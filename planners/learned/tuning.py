@@ -16,6 +16,7 @@ from odyssey_jax.rules import Rules
 from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
+from odyssey_jax.xla import gradient_options
 from planners.learned.planner import Learned
 from planners.training.optimiser import stepped
 from planners.training.weights import Weights
@@ -55,7 +56,7 @@ def _world(table: World, size: str, traffic: str) -> World:
     return jax.device_put(padded(table.replace(reactive=None) if traffic == "nr" else table, size))
 
 
-@functools.partial(jax.jit, static_argnames="traffic")
+@functools.partial(jax.jit, static_argnames="traffic", compiler_options=gradient_options())
 def _gradient(
     planner: Learned, world: World, rules: Rules, traffic: str
 ) -> tuple[Weights, Float[Array, ""], Bool[Array, ""]]:

@@ -20,7 +20,7 @@ from odyssey_jax.traffic.reactive.slots import Packed, blend, expand, fill, fold
 from odyssey_jax.world.bodies import Actors, Ego
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import one_by_one, stored
+from odyssey_jax.xla import decided, one_by_one, stored
 
 SAME_WAY_COS = float(np.cos(np.radians(30)))
 LANE_MARGIN_M = 0.5
@@ -67,8 +67,8 @@ def place_waiting(
 ) -> tuple[Fleet, Waiting]:
     """Put the `free` candidates that are in range on their start lanes, in idle slots."""
     tables, wanting = world.reactive, free & due.near & (now.tick >= WARMUP_TICKS)
-    candidate = fill(~fleet.active, wanting)
-    held, start = candidate >= 0, stored(due.start[candidate])
+    candidate = decided(fill(~fleet.active, wanting))
+    held, start = candidate >= 0, stored(decided(due.start[candidate]))
     baseline, run, knot, pose = stored(tables.starts.place[start]).T
     *box, arc, speed = stored(tables.starts.state[start]).T
     on_lane, baseline = held & (baseline >= 0), jnp.maximum(baseline, 0)

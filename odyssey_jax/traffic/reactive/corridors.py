@@ -17,9 +17,9 @@ from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.loops import for_range
 from odyssey_jax.traffic.reactive.fleet import Fleet, Path, Slots
-from odyssey_jax.traffic.reactive.slots import Packed, expand, fold, pack, pick
+from odyssey_jax.traffic.reactive.slots import Packed, count_true, expand, fold, pack, pick
 from odyssey_jax.world.fleet_tables import Baselines
-from odyssey_jax.xla import stored
+from odyssey_jax.xla import decided, stored, with_slope_of
 
 CHORDS = 12  # of a corridor. A straight lane takes one, and a turn at a junction about six
 PIECES = 4  # of a footprint's swept path
@@ -48,9 +48,14 @@ class Outline(NamedTuple):
             arc[None] - jnp.expand_dims(self.arc[:-1], leading), 0, jnp.expand_dims(span, leading)
         )
 
+        chord = decided(count_true(jnp.expand_dims(self.arc[1:-1], leading) <= arc[None]))
+
         def along(values: Points) -> Array:
             slope = jnp.expand_dims(stored(jnp.diff(values, axis=0) / jnp.maximum(span, 1e-6)), leading)
-            return sum(jnp.unstack(share * slope), jnp.broadcast_to(values[0], arc.shape))
+            found = sum(jnp.unstack(share * slope), jnp.broadcast_to(values[0], arc.shape))
+            # Only the chord that a point lies on moves it, so a gradient need not visit the others.
+            direction = jnp.take_along_axis(slope, chord[None], axis=0, mode="promise_in_bounds")[0]
+            return with_slope_of(found, lax.stop_gradient(stored(direction)) * arc)
 
         return stored((along(self.x), along(self.y)))
 
@@ -126,11 +131,31 @@ def chains_touch(a: Packed, b: Packed) -> Bool[Array, "..."]:
 
 def chain_distance(a: Packed, b: Packed) -> Float[Array, "..."]:
     """The distance between two chains [m]; zero if they touch."""
-    one, other = Boxes(*a[:, :, None]), Boxes(*b[:, None])
+    return _root(fold(lax.min, _squares(a, b), 2))
+
+
+def nearest_pair_distance(a: Packed, chains: Packed, column: Int[Array, " slots"]) -> Slots:
+    """`chain_distance` to one of `chains` for each slot. Its gradient visits only the two nearest boxes."""
+    squares = stored(_squares(*lax.stop_gradient((a, stored(chains[..., column])))))
+    own, other = jnp.divmod(jnp.argmin(squares.reshape(-1, len(column)), axis=0), chains.shape[1])
+    box = jnp.sum(jnp.where(jnp.arange(a.shape[1])[None, :, None] == own[None, None], a, 0), axis=1)
+    return _root(_square(*stored((Boxes(*box), Boxes(*chains[:, other, column])))))
+
+
+def _root(square: Float[Array, "..."]) -> Float[Array, "..."]:
+    return stored(jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0))
+
+
+def _squares(a: Packed, b: Packed) -> Float[Array, "..."]:
+    """From each box of one chain to each of the other."""
+    return _square(Boxes(*a[:, :, None]), Boxes(*b[:, None]))
+
+
+def _square(one: Boxes, other: Boxes) -> Float[Array, "..."]:
+    """The squared distance between boxes."""
     square = jnp.minimum(_corner_square(one, other), _corner_square(other, one))
     square = jnp.where(separation(one, other) > 0, square, 0)
-    square = fold(lax.min, jnp.where(jnp.minimum(one.width, other.width) < 0, FAR * FAR, square), 2)
-    return stored(jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0))
+    return jnp.where(jnp.minimum(one.width, other.width) < 0, FAR * FAR, square)
 
 
 def _corner_square(box: Boxes, other: Boxes) -> Float[Array, "..."]:

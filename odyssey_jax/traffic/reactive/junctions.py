@@ -22,7 +22,7 @@ from odyssey_jax.world.fleet_tables import Baselines
 from odyssey_jax.world.interfaces import Moment
 from odyssey_jax.world.state import NEVER
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import any_in_batch, marked, stored
+from odyssey_jax.xla import any_in_batch, decided, marked, stored
 
 APPLY_S, APPLY_M = 0.7, 3.0  # a vehicle applies this long and this far before it would have to brake
 STOP_SHORT_M = 1.1  # a refused vehicle stops this far before the entry
@@ -77,7 +77,8 @@ def manage(
     manager, refused, stalled = _take_turns(manager, held, passage, ego, limits, now.tick)
 
     reach = fleet.arc + fleet.box.length / 2 + rules.idm.headway_s * fleet.speed
-    entry_gap = jnp.where(refused, jnp.maximum(passage.entry - STOP_SHORT_M - reach, 0), FAR)
+    refused, entry = decided((refused, passage.entry))
+    entry_gap = jnp.where(refused, jnp.maximum(entry - STOP_SHORT_M - reach, 0), FAR)
     stop_gap = jnp.minimum(stop_gap, entry_gap)
     obstacles = obstacles.replace(present=obstacles.present & (obstacles.kind != ActorKind.CONE))
     ignores = jnp.where(now.tick < manager.ignores_until, manager.ignores, NONE)
@@ -95,7 +96,7 @@ def manage(
         ),
         ahead,
     )
-    ahead = stored(blend(doubtful, again, ahead))
+    ahead = stored(blend(decided(doubtful), again, ahead))
     manager = _break_deadlocks(manager, held, passage, ahead.body, bodies, speeds, now.tick)
     return manager, stalled & passage.inside, ahead
 

@@ -15,12 +15,26 @@ from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.loops import for_each, for_range, only_if
 from odyssey_jax.scene.types import Light
-from odyssey_jax.traffic.reactive.corridors import FarPaths, chain_distance, chains_touch
+from odyssey_jax.traffic.reactive.corridors import (
+    FarPaths,
+    chain_distance,
+    chains_touch,
+    nearest_pair_distance,
+)
 from odyssey_jax.traffic.reactive.fleet import Fleet, Slots
 from odyssey_jax.traffic.reactive.routes import Lights, light_of
 from odyssey_jax.traffic.reactive.slots import Packed, count_true, first_where
 from odyssey_jax.world.fleet_tables import REMEMBERED_LEGS, Baselines
-from odyssey_jax.xla import first_true, for_cpu, last_true, one_by_one, rows_where, stored
+from odyssey_jax.xla import (
+    decided,
+    first_true,
+    for_cpu,
+    last_true,
+    one_by_one,
+    rows_where,
+    stored,
+    with_slope_of,
+)
 
 NONE = -1
 _BLOCK = 16  # vehicles that search together
@@ -63,7 +77,8 @@ def red_light_gap(
     unsure = stored(fleet.active & (first < 0) & (count_true(near_far_path) > 0))
     first = for_each(unsure, search_far_path, first)
     stop = stored(baselines.stop_box[first].T[:, None])
-    return jnp.where(first >= 0, chain_distance(footprint, stop), FAR)
+    again = nearest_pair_distance(footprint, stop, jnp.arange(len(first)))
+    return jnp.where(first >= 0, with_slope_of(chain_distance(footprint, stop), again), FAR)
 
 
 def find(
@@ -75,9 +90,9 @@ def find(
         leader, gap = _search_far_paths(far_paths, lax.stop_gradient(bodies), baselines, in_corridor, gap)
     else:
         given = lax.stop_gradient((corridor, far_paths, bodies, nearer_than))
-        in_corridor, leader, gap = _search_part_by_part(*given, baselines)
-    again = chain_distance(bodies.shapes[..., 1 : 1 + len(gap)], bodies.shapes[..., leader])
-    return leader, jnp.where(leader == NONE, nearer_than, _with_slope_of(gap, again)), leader != in_corridor
+        in_corridor, leader, gap = decided(_search_part_by_part(*given, baselines))
+    again = nearest_pair_distance(bodies.shapes[..., 1 : 1 + len(gap)], bodies.shapes, leader)
+    return leader, jnp.where(leader == NONE, nearer_than, with_slope_of(gap, again)), leader != in_corridor
 
 
 def _search_part_by_part(
@@ -177,12 +192,3 @@ def _block_of(values: Array, start: Int[Array, ""]) -> Array:
 def _bits(distance: Float[Array, "..."]) -> Int[Array, "..."]:
     """Integers in the order of distances that are not negative."""
     return lax.bitcast_convert_type(distance, jnp.int32)
-
-
-@jax.custom_jvp
-def _with_slope_of(value: Slots, twin: Slots) -> Slots:
-    """`value`, with the derivative of `twin`, which is computed only if a derivative is asked for."""
-    return value
-
-
-_with_slope_of.defjvp(lambda values, slopes: (values[0], slopes[1]))

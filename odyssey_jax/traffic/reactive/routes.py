@@ -10,7 +10,7 @@ from odyssey_jax.scene.types import Light
 from odyssey_jax.traffic.reactive.fleet import Fleet, Path, Slots
 from odyssey_jax.traffic.reactive.slots import blend, count_true, first_where, fold
 from odyssey_jax.world.fleet_tables import INTENT_FIT_M, INTENT_MARGIN_M, RUNS_PER_WORD, Baselines, Intents
-from odyssey_jax.xla import any_in_batch, marked, stored
+from odyssey_jax.xla import any_in_batch, decided, marked, stored
 
 Lights = Int8[Array, " signals"]
 
@@ -63,6 +63,7 @@ def extend(
         append,
         lax.stop_gradient((fleet.path, short, jnp.zeros_like(short))),
     )
+    path, grown = decided((path, grown))
     limit = baselines.speed_limit[path.baseline[-1]]
     return fleet.replace(
         path=path,
