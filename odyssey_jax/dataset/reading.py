@@ -65,7 +65,8 @@ def read(paths: Paths, columns: str | Iterable[str] | None = None) -> dict[str, 
                 )
             arrays[name][start : start + len(values)] = values
         start += footer.num_rows
-    if "plan" in names and len(spacings := {_about(one).get("plan_dt") for one in footers} - {None}) > 1:
+    spacings = {about["plan_dt"] for about in map(_about, footers) if "plan_dt" in about}
+    if "plan" in names and len(spacings) > 1:
         apart = " and ".join(f"{one:g} s" for one in sorted(spacings))
         raise InputError(f"the poses of these plans are {apart} apart, so the plans cannot be read together")
     return arrays
