@@ -17,7 +17,6 @@ from planners.lane import LaneFollower
 RULES = oj.Rules.official()
 SPEED = "planner.speed_mps"
 SLOWEST_MPS, STEP_MPS, STEPS = 8.0, 0.02, 16
-GRAZE_M = 1.0
 
 
 class Contact(NamedTuple):
@@ -32,8 +31,10 @@ def contacts(traffic: str = "nr") -> dict:
     """`LaneFollower` on the bundled scenes, wherever its speed decides a collision."""
     table = pd.DataFrame(measured(contact, traffic) for contact in list(found(traffic)))
     return {
-        "all": summary(table),
-        "grazes": summary(table[table["graze"]]),
+        "contacts": len(table),
+        "share_with_the_right_sign": table["right"].mean(),
+        "median_factor": float(table["factor"].median()),
+        "largest_factor": float(table["factor"].max()),
         "process_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
 
@@ -62,19 +63,7 @@ def measured(contact: Contact, traffic: str) -> dict:
         EpisodeGradient(LaneFollower(float(speed)), *given).slopes("P_col") for speed in contact.speeds_mps
     )
     slopes = np.array([one.gradient.planner.speed_mps for one in (low, high)])
-    margins = np.array([one.score.actor_margin_m for one in (low, high)])
-    hit, missed = margins if contact.step > 0 else margins[::-1]
     return {
-        "graze": bool(np.any((np.abs(hit) < GRAZE_M) & (np.abs(missed) < GRAZE_M) & (hit < missed))),
         "right": np.mean(slopes * contact.step > 0),
         "factor": np.abs(slopes).max() / max(np.abs(slopes).min(), 1e-12),
-    }
-
-
-def summary(table: pd.DataFrame) -> dict:
-    return {
-        "contacts": len(table),
-        "share_with_the_right_sign": table["right"].mean(),
-        "median_factor": float(table["factor"].median()),
-        "largest_factor": float(table["factor"].max()),
     }
