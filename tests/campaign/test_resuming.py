@@ -25,6 +25,7 @@ from odyssey_jax.campaign.merge import merge
 from odyssey_jax.campaign.scene_list import list_scenes
 from odyssey_jax.campaign.store import Store
 from odyssey_jax.cli.main import main
+from odyssey_jax.episode.tick import as_traffic
 from tests.campaign.drivers import Fragile, evaluate
 from tests.campaign.test_unscorable import driven
 
@@ -255,7 +256,7 @@ def test_shards_are_compared_on_scenes_that_can_be_scored(scenes, tmp_path):
 
 def test_a_ray_worker_that_drives_differently_stops_the_run(scenes, monkeypatch):
     def setup(**changes):
-        traffic = {"nr": oj.api.as_traffic("nr")}
+        traffic = {"nr": as_traffic("nr")}
         return ray_runner._WorkerSetup(
             RunConfig(Cruise(**changes), traffic, oj.Rules.official(), 0, 2), Path.cwd(), {}
         )
