@@ -23,6 +23,11 @@ class Drive(NamedTuple):
     places: Float[np.ndarray, "frames 2"]
     test: Bool[np.ndarray, " frames"]
 
+    @property
+    def test_frames(self) -> set[int]:
+        """The frames of its test stretch."""
+        return set(self.frames[self.test].tolist())
+
     def clear_of(self, drives: Sequence["Drive"], gap_m: float) -> set[int]:
         """Its frames that lie beyond the gap from the tests of the same log, and of logs on the same map."""
         on_map = self._on_map()

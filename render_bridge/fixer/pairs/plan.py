@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     @property
     def test(self) -> set[int]:
         """The frames of its test stretch."""
-        return set(self.drive.frames[self.drive.test].tolist())
+        return self.drive.test_frames
 
 
 def plans(logs: Sequence[SensorLog], choices: Choices) -> list[Plan]:
@@ -111,7 +111,7 @@ def _plan(log: SensorLog, drive: Drive, train: set[int], choices: Choices) -> Pl
         chosen = set(random.permutation(shown)[: int(np.ceil(choices.frame_share * len(shown)))].tolist())
         return [photo for photo in photos if photo.frame in chosen]
 
-    trained, test = some(train), set(log.frames[drive.test].tolist())
+    trained, test = some(train), drive.test_frames
     # Only frames with a photograph count, or a camera that takes every other frame might have none held out.
     tested = sorted(test.intersection(photo.frame for photo in log.photos))
     held_out = {frame for at, frame in enumerate(tested) if HOLD_OUT.holds_out(tested[0] + at)}
