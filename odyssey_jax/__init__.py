@@ -10,6 +10,7 @@ from odyssey_jax.entry_points import lazy_names
 if TYPE_CHECKING:
     from odyssey_jax.analysis.smooth import SmoothScore, smooth_score
     from odyssey_jax.api import evaluate, falsify, load_results, load_scenes, sensitivities, sweep
+    from odyssey_jax.backward import gradient_options
     from odyssey_jax.editing.actors import add_actor, add_track, move_actor, remove_actors, set_parameters
     from odyssey_jax.editing.fitting import add_hazard
     from odyssey_jax.engine.host_planner import Batch, HostPlanner
@@ -40,11 +41,11 @@ if TYPE_CHECKING:
     from odyssey_jax.world.bodies import Actors
     from odyssey_jax.world.state import End, State, Trace
     from odyssey_jax.world.tables import World
-    from odyssey_jax.xla import gradient_options
 
 _EXPORTS = {
     ".analysis.smooth": ("SmoothScore", "smooth_score"),
     ".api": ("evaluate", "falsify", "load_results", "load_scenes", "sensitivities", "sweep"),
+    ".backward": ("gradient_options",),
     ".editing.actors": ("add_actor", "add_track", "move_actor", "remove_actors", "set_parameters"),
     ".editing.fitting": ("add_hazard",),
     ".episode.midway": ("reset_at",),
@@ -75,7 +76,6 @@ _EXPORTS = {
     ".world.bodies": ("Actors",),
     ".world.state": ("End", "State", "Trace"),
     ".world.tables": ("World",),
-    ".xla": ("gradient_options",),
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 __getattr__, __dir__ = lazy_names(__name__, _EXPORTS)

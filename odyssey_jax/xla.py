@@ -37,8 +37,7 @@ _CUDA_OPTIONS = {"xla_gpu_enable_command_buffer": _IN_CUDA_GRAPHS}
 
 _ALL_PAIRS = 2**16  # so many comparisons cost less than a scatter
 _BLOCK = 16  # 32-bit lanes in the widest vector of a CPU
-_DECIDED = "decided"
-_LONG_TABLE = 2**16  # elements
+DECIDED = "decided"  # the name by which a backward pass knows what to keep
 
 _target = jax.make_user_context(None)  # part of the key of every `jit`
 
@@ -62,18 +61,6 @@ def compiler_options(platform: str, *, quickly: bool = False) -> dict[str, Any]:
     """For a program that has `as_kernel`, `map_rows` or `update_rows` in it."""
     cpu = _CPU_OPTIONS | ({"xla_backend_optimization_level": 1} if quickly else {})
     return _CUDA_OPTIONS if platform == "gpu" else cpu if for_cpu() else {}
-
-
-def gradient_options() -> dict[str, Any]:
-    """The `compiler_options` for `jax.jit` of a gradient through an episode, which has thousands of kernels.
-
-    XLA's newer code generator for a CPU keeps over a megabyte for each kernel. These options choose the older
-    one. JAX 0.11.1 has dropped it, so from that version on they are empty.
-
-    >>> float(jax.jit(jax.grad(jnp.square), compiler_options=gradient_options())(3.0))
-    6.0
-    """
-    return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11, 1) else {}
 
 
 def is_debugging() -> bool:
@@ -175,28 +162,7 @@ def stored(values: T) -> T:
 
 def decided(values: T) -> T:
     """The outcome of a search. A gradient keeps it, so that its backward pass does not search again."""
-    return values if in_kernel() else jax.tree.map(lambda value: checkpoint_name(value, _DECIDED), values)
-
-
-def keeping_decisions(function: Callable[P, T]) -> Callable[P, T]:
-    """A loop's body whose gradient keeps its arguments and what searches found, and recomputes the rest."""
-    is_decided = jax.checkpoint_policies.save_only_these_names(_DECIDED)
-
-    def is_kept(primitive: Any, *operands: Any, **options: Any) -> bool:
-        if primitive is lax.gather_p:  # else a branch would copy the whole table for its backward pass
-            return operands[0].size >= _LONG_TABLE
-        return primitive in (lax.argmin_p, lax.argmax_p) or is_decided(primitive, *operands, **options)
-
-    return jax.checkpoint(function, prevent_cse=False, policy=is_kept)
-
-
-@jax.custom_jvp
-def with_slope_of(value: Array, twin: Array) -> Array:
-    """`value`, with the derivative of `twin`, which is computed only if a derivative is asked for."""
-    return value
-
-
-with_slope_of.defjvp(lambda values, slopes: (values[0], slopes[1]))
+    return values if in_kernel() else jax.tree.map(lambda value: checkpoint_name(value, DECIDED), values)
 
 
 def stacked(rows: Sequence[Array]) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from odyssey_jax.analysis.smooth import SmoothScore, smooth_drive
+from odyssey_jax.backward import gradient_options
 from odyssey_jax.campaign.identity.configuration import program_hash
 from odyssey_jax.engine.failures import blaming
 from odyssey_jax.engine.programs import is_ours
@@ -28,7 +29,7 @@ from odyssey_jax.world.interfaces import Plan, Traffic
 from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import anew, gradient_options, single_precision
+from odyssey_jax.xla import anew, single_precision
 
 OUTPUTS = "surrogate", *FACTORS
 START = "ahead_m", "left_m", "heading_rad", "speed_mps"

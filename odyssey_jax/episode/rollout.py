@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from odyssey_jax.backward import keeping_decisions
 from odyssey_jax.episode.notes import traced_notes
 from odyssey_jax.episode.planner import Planner, as_planner
 from odyssey_jax.episode.tick import check_plan, reset, step
@@ -18,7 +19,7 @@ from odyssey_jax.scoring.score import frame
 from odyssey_jax.world.interfaces import Plan, Traffic
 from odyssey_jax.world.state import Frames, State, Trace
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import any_in_batch, keeping_decisions
+from odyssey_jax.xla import any_in_batch
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -10,13 +10,13 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float
 
 from odyssey_jax.analysis.smooth import smooth_drive
+from odyssey_jax.backward import gradient_options
 from odyssey_jax.episode.prepare import padded
 from odyssey_jax.episode.rollout import begin
 from odyssey_jax.rules import Rules
 from odyssey_jax.world.overflow import without_overflow
 from odyssey_jax.world.state import End
 from odyssey_jax.world.tables import World
-from odyssey_jax.xla import gradient_options
 from planners.learned.planner import Learned
 from planners.training.optimiser import stepped
 from planners.training.weights import Weights

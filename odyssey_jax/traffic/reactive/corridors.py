@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from odyssey_jax.backward import with_slope_of
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.frames import norm, ratio
 from odyssey_jax.geometry.segments import FAR
@@ -19,7 +20,7 @@ from odyssey_jax.loops import for_range
 from odyssey_jax.traffic.reactive.fleet import Fleet, Path, Slots
 from odyssey_jax.traffic.reactive.slots import Packed, count_true, expand, fold, pack, pick
 from odyssey_jax.world.fleet_tables import Baselines
-from odyssey_jax.xla import decided, stored, with_slope_of
+from odyssey_jax.xla import decided, stored
 
 CHORDS = 12  # of a corridor. A straight lane takes one, and a turn at a junction about six
 PIECES = 4  # of a footprint's swept path

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from odyssey_jax.backward import with_slope_of
 from odyssey_jax.geometry.boxes import Boxes, separation
 from odyssey_jax.geometry.segments import FAR
 from odyssey_jax.loops import for_each, for_range, only_if
@@ -25,16 +26,7 @@ from odyssey_jax.traffic.reactive.fleet import Fleet, Slots
 from odyssey_jax.traffic.reactive.routes import Lights, light_of
 from odyssey_jax.traffic.reactive.slots import Packed, count_true, first_where
 from odyssey_jax.world.fleet_tables import REMEMBERED_LEGS, Baselines
-from odyssey_jax.xla import (
-    decided,
-    first_true,
-    for_cpu,
-    last_true,
-    one_by_one,
-    rows_where,
-    stored,
-    with_slope_of,
-)
+from odyssey_jax.xla import decided, first_true, for_cpu, last_true, one_by_one, rows_where, stored
 
 NONE = -1
 _BLOCK = 16  # vehicles that search together
